@@ -1,0 +1,18 @@
+//! Runs the command as it would have run without us, and without the sudo in front of us.
+
+mod account;
+mod error;
+mod exec;
+mod invoker;
+mod job;
+mod process;
+mod relay;
+mod signals;
+mod sudo;
+mod witness;
+
+pub use error::LaunchError;
+pub use invoker::Invoker;
+pub use job::{HeldJob, Job};
+
+pub(crate) use account::Account;
