@@ -133,11 +133,7 @@ impl Dialogue {
             }
         };
         let code = status.code().or(status.signal().map(|signal| -signal));
-        ensure!(
-            code == Some(expected),
-            "{status}, not {expected}, after:\n{}",
-            self.transcript
-        );
+        ensure!(code == Some(expected), "{status}, not {expected}, after:\n{}", self.transcript);
         Ok(self.transcript.clone())
     }
 

@@ -15,14 +15,8 @@ use tempfile::TempDir;
 use crate::dialogue::{Dialogue, SIGNAL_RECORDER, Streams};
 use crate::harness::{self, Need, trials};
 
-const RELAYED: [Signal; 6] = [
-    Signal::HUP,
-    Signal::INT,
-    Signal::QUIT,
-    Signal::TERM,
-    Signal::USR1,
-    Signal::USR2,
-];
+const RELAYED: [Signal; 6] =
+    [Signal::HUP, Signal::INT, Signal::QUIT, Signal::TERM, Signal::USR1, Signal::USR2];
 const EACH_ONCE: &str = "SIGHUP SIGINT SIGQUIT SIGTERM SIGUSR1 SIGUSR2";
 
 /// A job that says who it is, and then waits to be killed.
@@ -81,10 +75,7 @@ impl Scratch {
     pub fn new() -> Result<Self> {
         let scratch = Self(tempfile::tempdir()?);
         fs::create_dir(scratch.path().join("bin"))?;
-        symlink(
-            harness::gputrace_path()?,
-            scratch.path().join("bin/gputrace"),
-        )?;
+        symlink(harness::gputrace_path()?, scratch.path().join("bin/gputrace"))?;
         scratch.write("signals.py", SIGNAL_RECORDER)?;
         Ok(scratch)
     }
@@ -170,13 +161,9 @@ fn the_job_inherits_what_gputrace_did() -> Result<()> {
 
 fn the_exit_status_is_the_commands() -> Result<()> {
     let scratch = Scratch::new()?;
-    for (job, status) in [
-        ("exit 0", 0),
-        ("exit 42", 42),
-        ("exit 255", 255),
-        ("kill -KILL $$", 137),
-        ("kill -40 $$", 168),
-    ] {
+    for (job, status) in
+        [("exit 0", 0), ("exit 42", 42), ("exit 255", 255), ("kill -KILL $$", 137), ("kill -40 $$", 168)]
+    {
         scratch.run(&format!("exec gputrace -o r.json -- sh -c '{job}'"), status)?;
         assert_eq!(scratch.report()?["exit_code"], status, "{job}");
     }
@@ -212,8 +199,7 @@ fn a_signal_to_the_group_reaches_the_job_once() -> Result<()> {
 
 fn a_signal_through_timeout_reaches_the_job_once() -> Result<()> {
     let scratch = Scratch::new()?;
-    let script =
-        "timeout --preserve-status 60 gputrace -- python3 signals.py & echo $! >pid; wait $!";
+    let script = "timeout --preserve-status 60 gputrace -- python3 signals.py & echo $! >pid; wait $!";
     let mut run = scratch.start(Streams::Pipes, script)?;
     run.ready()?;
     // `timeout` treats SIGALRM as its time being up.
@@ -294,8 +280,7 @@ fn sigterm_and_sighup_still_write_the_report() -> Result<()> {
 
 fn the_job_outlives_a_killed_gputrace() -> Result<()> {
     let scratch = Scratch::new()?;
-    let script =
-        r#"exec gputrace -- sh -c 'echo "ready $$ $PPID;"; read line; echo "read $line;"'"#;
+    let script = r#"exec gputrace -- sh -c 'echo "ready $$ $PPID;"; read line; echo "read $line;"'"#;
     let mut run = scratch.start(Streams::Pipes, script)?;
     kill_process(run.ready()?.1, Signal::KILL)?;
     run.finish(-9)?;
@@ -307,8 +292,7 @@ fn the_job_outlives_a_killed_gputrace() -> Result<()> {
 fn survivors_are_listed_and_not_awaited() -> Result<()> {
     let scratch = Scratch::new()?;
     // The survivor lives until its input closes, which is when this test ends.
-    let job =
-        r#"exec 3<&0; cat <&3 & until grep -qx cat /proc/$!/comm; do :; done; echo "survivor $!;""#;
+    let job = r#"exec 3<&0; cat <&3 & until grep -qx cat /proc/$!/comm; do :; done; echo "survivor $!;""#;
     scratch.write("job", job)?;
     let mut run = scratch.start(Streams::Pipes, "exec gputrace -o r.json -- sh job")?;
     let survivor = run.value("survivor ")?;
@@ -387,10 +371,7 @@ fn an_output_that_fails_at_the_end_spares_the_rest() -> Result<()> {
     let script = "ln -s /dev/full full.json; exec gputrace -o full.json -o r.json -- touch ran";
     let output = scratch.run(script, 125)?;
     assert!(output.starts_with("gputrace:"), "{output}");
-    assert_mentions(
-        &output,
-        &["Peak", "full.json", "No space left", "free some"],
-    );
+    assert_mentions(&output, &["Peak", "full.json", "No space left", "free some"]);
     assert!(scratch.has("ran"));
     assert_eq!(scratch.report()?["exit_code"], 0);
     Ok(())
@@ -421,8 +402,7 @@ fn an_older_report_keeps_its_link_and_mode() -> Result<()> {
 
 fn the_job_may_recreate_the_output_directory() -> Result<()> {
     let scratch = Scratch::new()?;
-    let script =
-        "mkdir out; gputrace -o out/r.json -- sh -c 'rmdir out && mkdir out' && mv out/r.json .";
+    let script = "mkdir out; gputrace -o out/r.json -- sh -c 'rmdir out && mkdir out' && mv out/r.json .";
     scratch.run(script, 0)?;
     assert_eq!(scratch.report()?["exit_code"], 0);
     Ok(())
@@ -447,9 +427,7 @@ fn a_signal_ends_a_wait_for_a_fifo_reader() -> Result<()> {
     let script = "mkfifo r.json; exec gputrace -o r.json -- sh -c 'echo \"ready $$ $PPID;\"'";
     let mut run = scratch.start(Streams::Pipes, script)?;
     let (job, tracer) = run.ready()?;
-    eventually("the job ends", || {
-        !Path::new(&format!("/proc/{job}")).exists()
-    })?;
+    eventually("the job ends", || !Path::new(&format!("/proc/{job}")).exists())?;
     kill_process(tracer, Signal::TERM)?;
     run.finish(-15).map(drop)
 }

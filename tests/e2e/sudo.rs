@@ -38,13 +38,8 @@ chmod 755 .
 /// Runs what follows as the test user, with groups that the database does not list.
 const AS_USER: &str = "setpriv --reuid 54321 --regid 54322 --groups 54350,54351";
 
-const NEEDS: &[Need] = &[
-    Need::Root,
-    Need::Program("sudo"),
-    Need::Program("setpriv"),
-    Need::Program("unshare"),
-    PYTHON,
-];
+const NEEDS: &[Need] =
+    &[Need::Root, Need::Program("sudo"), Need::Program("setpriv"), Need::Program("unshare"), PYTHON];
 
 /// Each test twice, with and without sudo's `use_pty`.
 macro_rules! under_sudo {
@@ -88,8 +83,7 @@ impl Host {
     /// Runs `script` as root on a terminal, without which sudo would ignore `use_pty`.
     fn start_as_root(&self, script: &str) -> Result<Dialogue> {
         let setting = if self.use_pty { "use_pty" } else { "!use_pty" };
-        self.scratch
-            .write("root.sh", &[ADD_USER, script].concat())?;
+        self.scratch.write("root.sh", &[ADD_USER, script].concat())?;
         let script = format!("exec unshare --mount sh root.sh '{setting}'");
         Dialogue::start(self.scratch.path(), Streams::Terminal, &script)
     }
@@ -109,9 +103,7 @@ impl Host {
 fn the_job_has_the_callers_identity_and_limits(host: Host) -> Result<()> {
     let view = "grep -hE '^(Uid|Gid|Groups|Umask|Cap|Max)' /proc/self/status /proc/self/limits";
     host.run(
-        &format!(
-            "umask 002; ulimit -Sn 900; ulimit -c 0; {view} >bare; sudo gputrace -- {view} >traced"
-        ),
+        &format!("umask 002; ulimit -Sn 900; ulimit -c 0; {view} >bare; sudo gputrace -- {view} >traced"),
         0,
     )?;
     let traced = host.scratch.read("traced")?;
@@ -167,12 +159,9 @@ fn a_command_is_looked_up_as_the_caller(host: Host) -> Result<()> {
 }
 
 fn the_job_can_open_its_terminal(host: Host) -> Result<()> {
-    host.scratch.write(
-        "job",
-        r#"echo "asking;" >/dev/stderr && read line </dev/tty && echo "read $line;""#,
-    )?;
     host.scratch
-        .write("user.sh", "sudo gputrace -- sh job; exit $?")?;
+        .write("job", r#"echo "asking;" >/dev/stderr && read line </dev/tty && echo "read $line;""#)?;
+    host.scratch.write("user.sh", "sudo gputrace -- sh job; exit $?")?;
     // A login gives the user their terminal.
     let mut run = host.start_as_root(&format!("chown tester $(tty); exec {AS_USER} sh user.sh"))?;
     run.expect("asking;")?;
@@ -203,10 +192,7 @@ fn each_signal_reaches_the_job_once(host: Host) -> Result<()> {
 fn outputs_belong_to_the_caller(host: Host) -> Result<()> {
     host.run("umask 002; sudo gputrace -o r.json -- sh -c 'exit 3'", 3)?;
     let file = fs::metadata(host.scratch.path().join("r.json"))?;
-    assert_eq!(
-        (file.uid(), file.gid(), file.mode() & 0o777),
-        (UID, GID, 0o664)
-    );
+    assert_eq!((file.uid(), file.gid(), file.mode() & 0o777), (UID, GID, 0o664));
     assert_eq!(host.scratch.report()?["exit_code"], 3);
     Ok(())
 }
@@ -250,10 +236,7 @@ fn sudo_to_another_user_keeps_that_user(host: Host) -> Result<()> {
 }
 
 fn without_the_sudo_process_the_job_is_still_the_callers(host: Host) -> Result<()> {
-    host.scratch.write(
-        "job",
-        r#"echo "job $USER $HOME $(id -u) $(id -G) ${SUDO_UID-unset};""#,
-    )?;
+    host.scratch.write("job", r#"echo "job $USER $HOME $(id -u) $(id -G) ${SUDO_UID-unset};""#)?;
     // The subshell waits until it is an orphan, so that no ancestor of gputrace is sudo.
     let script = r#"
         sudo sh -c 'trap "" HUP; (while kill -0 $$; do sleep .01; done; gputrace -- sh job) &' \
@@ -261,9 +244,6 @@ fn without_the_sudo_process_the_job_is_still_the_callers(host: Host) -> Result<(
     let mut run = host.start(script)?;
     run.expect("cannot recover your environment")?;
     let home = host.scratch.path().display();
-    assert_eq!(
-        run.value("job ")?,
-        format!("tester {home} {UID} {GID} 54340 unset")
-    );
+    assert_eq!(run.value("job ")?, format!("tester {home} {UID} {GID} 54340 unset"));
     run.finish(0).map(drop)
 }

@@ -31,13 +31,9 @@ impl OutputFile {
     /// Checks that `path` can be written, and leaves it as it was.
     pub fn prepare(path: &Path, invoker: &Invoker) -> anyhow::Result<OutputFile> {
         let account = invoker.account().cloned();
-        let stream = act(account.as_ref(), || check(path))
-            .map_err(|error| explain(path, account.as_ref(), &error))?;
-        Ok(OutputFile {
-            path: path.to_owned(),
-            account,
-            stream,
-        })
+        let stream =
+            act(account.as_ref(), || check(path)).map_err(|error| explain(path, account.as_ref(), &error))?;
+        Ok(OutputFile { path: path.to_owned(), account, stream })
     }
 
     /// The path as it was given.
@@ -55,10 +51,7 @@ impl OutputFile {
     }
 }
 
-fn act<T: Send>(
-    account: Option<&Account>,
-    action: impl FnOnce() -> io::Result<T> + Send,
-) -> io::Result<T> {
+fn act<T: Send>(account: Option<&Account>, action: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
     match account {
         Some(account) => account.act(action),
         None => action(),
@@ -72,9 +65,7 @@ fn explain(path: &Path, account: Option<&Account>, error: &io::Error) -> anyhow:
         ErrorKind::PermissionDenied if account.is_some() => {
             "choose a path that you can write to without sudo"
         }
-        ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem => {
-            "choose a path that you can write to"
-        }
+        ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem => "choose a path that you can write to",
         ErrorKind::StorageFull | ErrorKind::QuotaExceeded => {
             "free some space, or choose a path on another disk"
         }
@@ -97,10 +88,7 @@ fn check(path: &Path) -> io::Result<Option<File>> {
     if let Some(stream) = own_stream(&existing) {
         return Ok(Some(stream));
     }
-    let opened = File::options()
-        .write(true)
-        .custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY)
-        .open(path);
+    let opened = File::options().write(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path);
     match opened {
         Ok(_) if existing.is_file() => Ok(None),
         Ok(stream) => {
@@ -108,11 +96,7 @@ fn check(path: &Path) -> io::Result<Option<File>> {
             Ok(Some(stream))
         }
         // A FIFO that we may write to, whose reader has until the end of the job to arrive.
-        Err(error)
-            if error.raw_os_error() == Some(libc::ENXIO) && existing.file_type().is_fifo() =>
-        {
-            Ok(None)
-        }
+        Err(error) if error.raw_os_error() == Some(libc::ENXIO) && existing.file_type().is_fifo() => Ok(None),
         Err(error) => Err(error),
     }
 }

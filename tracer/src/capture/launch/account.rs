@@ -30,18 +30,13 @@ impl Account {
     }
 
     /// Runs `action` with this user's rights alone, while our other threads stay root.
-    pub(crate) fn act<T: Send>(
-        &self,
-        action: impl FnOnce() -> io::Result<T> + Send,
-    ) -> io::Result<T> {
+    pub(crate) fn act<T: Send>(&self, action: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
         thread::scope(|scope| {
             let worker = thread::Builder::new().spawn_scoped(scope, || {
                 self.lend_to_thread()?;
                 action()
             })?;
-            worker
-                .join()
-                .unwrap_or_else(|cause| panic::resume_unwind(cause))
+            worker.join().unwrap_or_else(|cause| panic::resume_unwind(cause))
         })
     }
 

@@ -24,10 +24,7 @@ impl LaunchError {
     }
 
     pub(super) fn new(exit_code: u8, message: impl Into<String>) -> Self {
-        Self {
-            exit_code,
-            message: message.into(),
-        }
+        Self { exit_code, message: message.into() }
     }
 }
 

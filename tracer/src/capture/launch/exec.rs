@@ -28,10 +28,7 @@ pub(super) fn exec(
         ));
     }
     let mut command = Command::new(program);
-    command
-        .args(arguments)
-        .env_clear()
-        .envs(invoker.environment());
+    command.args(arguments).env_clear().envs(invoker.environment());
     // SAFETY: `exec` does not fork, so the hook runs in an ordinary process. It has to be a hook,
     // because `exec` resets SIGPIPE just before it.
     unsafe { command.pre_exec(move || signals.restore()) };
@@ -60,9 +57,9 @@ fn explain(program: &OsStr, invoker: &Invoker, error: &io::Error) -> LaunchError
         ErrorKind::NotFound | ErrorKind::NotADirectory => LaunchError::not_found(format!(
             "cannot run {name}: file not found; check the path and the working directory"
         )),
-        _ if file.is_dir() => LaunchError::not_runnable(format!(
-            "cannot run {path}: it is a directory; name a program"
-        )),
+        _ if file.is_dir() => {
+            LaunchError::not_runnable(format!("cannot run {path}: it is a directory; name a program"))
+        }
         ErrorKind::PermissionDenied => LaunchError::not_runnable(format!(
             "cannot run {path}: permission denied; make it executable with `chmod +x {path}`, \
              or put its interpreter before it"

@@ -36,12 +36,9 @@ impl Invoker {
         );
         match sudo::requester() {
             Some((uid, gid)) if geteuid().is_root() => Self::behind_sudo(uid, gid),
-            _ => Ok(Self {
-                account: None,
-                environment: env::vars_os().collect(),
-                limits: None,
-                warning: None,
-            }),
+            _ => {
+                Ok(Self { account: None, environment: env::vars_os().collect(), limits: None, warning: None })
+            }
         }
     }
 
@@ -102,12 +99,7 @@ impl Invoker {
             ),
         };
         Ok(Self {
-            account: Some(Account {
-                uid,
-                gid,
-                groups,
-                umask: umask.map(Mode::from_bits_truncate),
-            }),
+            account: Some(Account { uid, gid, groups, umask: umask.map(Mode::from_bits_truncate) }),
             environment,
             limits: caller.and_then(|caller| caller.limits().ok()),
             warning,
@@ -169,10 +161,7 @@ fn restore_limits(limits: &Limits) {
         (Resource::Sigpending, limits.max_pending_signals),
         (Resource::Stack, limits.max_stack_size),
     ] {
-        let limit = Rlimit {
-            current: value(limit.soft_limit),
-            maximum: value(limit.hard_limit),
-        };
+        let limit = Rlimit { current: value(limit.soft_limit), maximum: value(limit.hard_limit) };
         // In a container root may be unable to raise a hard limit. The job then has sudo's.
         let _ = setrlimit(resource, limit);
     }

@@ -51,8 +51,7 @@ impl HeldJob {
             let (process, gate) = Forked::start(|mut gate| {
                 if gate.read_exact(&mut [0]).is_ok() {
                     let error = exec::exec(program, arguments, invoker, inherited);
-                    let _ =
-                        gate.write_all(&[&[error.exit_code], error.message.as_bytes()].concat());
+                    let _ = gate.write_all(&[&[error.exit_code], error.message.as_bytes()].concat());
                 }
             })?;
             Ok(HeldJob {
@@ -85,15 +84,12 @@ impl HeldJob {
     pub fn release(mut self) -> Result<Job, LaunchError> {
         drop(self.interruptible);
         let mut answer = Vec::new();
-        self.gate
-            .write_all(&[0])
-            .and_then(|()| self.gate.read_to_end(&mut answer))
-            .map_err(|error| {
-                LaunchError::ours(format!(
-                    "process {} was killed before it could run the command ({error}); try again",
-                    self.process.pid()
-                ))
-            })?;
+        self.gate.write_all(&[0]).and_then(|()| self.gate.read_to_end(&mut answer)).map_err(|error| {
+            LaunchError::ours(format!(
+                "process {} was killed before it could run the command ({error}); try again",
+                self.process.pid()
+            ))
+        })?;
         if let Some((&exit_code, message)) = answer.split_first() {
             let message = String::from_utf8_lossy(message);
             return Err(LaunchError::new(exit_code, message));

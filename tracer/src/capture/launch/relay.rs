@@ -28,9 +28,7 @@ pub(super) fn until_exit(job: Pid, pending: &SignalFd, witness: Witness) -> io::
         }
         let timeout = requests.time_to_next(Instant::now());
         let witnessed = match &witness {
-            Some(witness) => {
-                signals::wait_readable([pending.as_fd(), witness.as_fd()], timeout)?[1]
-            }
+            Some(witness) => signals::wait_readable([pending.as_fd(), witness.as_fd()], timeout)?[1],
             None => signals::wait_readable([pending.as_fd()], timeout).map(|_| false)?,
         };
 
@@ -42,9 +40,7 @@ pub(super) fn until_exit(job: Pid, pending: &SignalFd, witness: Witness) -> io::
             }
             requests.received(signal, now);
             // A terminal always signals a whole group, however slow the witness is to say so.
-            if origin.ssi_code == libc::SI_KERNEL
-                && matches!(signal, Signal::SIGINT | Signal::SIGQUIT)
-            {
+            if origin.ssi_code == libc::SI_KERNEL && matches!(signal, Signal::SIGINT | Signal::SIGQUIT) {
                 requests.group_received(signal, now);
             }
         }
@@ -113,18 +109,14 @@ impl Requests {
     }
 
     fn take_due(&mut self, now: Instant) -> Vec<(Signal, Audience)> {
-        let mut due: Vec<_> = self
-            .first_received
-            .extract_if(.., |_, received| *received + SAME_REQUEST <= now)
-            .collect();
+        let mut due: Vec<_> =
+            self.first_received.extract_if(.., |_, received| *received + SAME_REQUEST <= now).collect();
         due.sort_by_key(|&(_, received)| received);
         due.into_iter()
-            .map(
-                |(signal, received)| match self.last_sent_to_group.get(&signal) {
-                    Some(&sent) if sent + SAME_REQUEST >= received => (signal, Audience::Group),
-                    _ => (signal, Audience::UsAlone),
-                },
-            )
+            .map(|(signal, received)| match self.last_sent_to_group.get(&signal) {
+                Some(&sent) if sent + SAME_REQUEST >= received => (signal, Audience::Group),
+                _ => (signal, Audience::UsAlone),
+            })
             .collect()
     }
 }
@@ -141,10 +133,7 @@ mod tests {
         assert_eq!(requests.take_due(start), []);
         requests.group_received(SIGTERM, start + SAME_REQUEST / 2);
         requests.received(SIGTERM, start + SAME_REQUEST / 2);
-        assert_eq!(
-            requests.take_due(start + SAME_REQUEST),
-            [(SIGTERM, Audience::Group)]
-        );
+        assert_eq!(requests.take_due(start + SAME_REQUEST), [(SIGTERM, Audience::Group)]);
         assert_eq!(requests.time_to_next(start + SAME_REQUEST), None);
     }
 
@@ -154,9 +143,6 @@ mod tests {
         requests.group_received(SIGTERM, start);
         requests.group_received(SIGHUP, start + SAME_REQUEST * 2);
         requests.received(SIGTERM, start + SAME_REQUEST * 2);
-        assert_eq!(
-            requests.take_due(start + SAME_REQUEST * 3),
-            [(SIGTERM, Audience::UsAlone)]
-        );
+        assert_eq!(requests.take_due(start + SAME_REQUEST * 3), [(SIGTERM, Audience::UsAlone)]);
     }
 }

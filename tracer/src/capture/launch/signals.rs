@@ -14,14 +14,8 @@ use nix::sys::signal::{SigHandler, SigSet, SigmaskHow, Signal, raise, signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 
 /// The signals that people and schedulers send to a job, all of which would kill us.
-const RELAYED: [Signal; 6] = [
-    Signal::SIGHUP,
-    Signal::SIGINT,
-    Signal::SIGQUIT,
-    Signal::SIGTERM,
-    Signal::SIGUSR1,
-    Signal::SIGUSR2,
-];
+const RELAYED: [Signal; 6] =
+    [Signal::SIGHUP, Signal::SIGINT, Signal::SIGQUIT, Signal::SIGTERM, Signal::SIGUSR1, Signal::SIGUSR2];
 
 /// How long the reports may take once the job has ended and a signal asks us to follow.
 const TIME_TO_FINISH: Duration = Duration::from_secs(10);
@@ -167,11 +161,7 @@ fn is_ignored(signal: Signal) -> bool {
 }
 
 fn set_ignored(which: Signal, ignored: bool) -> io::Result<()> {
-    let handler = if ignored {
-        SigHandler::SigIgn
-    } else {
-        SigHandler::SigDfl
-    };
+    let handler = if ignored { SigHandler::SigIgn } else { SigHandler::SigDfl };
     // SAFETY: neither disposition runs any code, and the previous handler is not used.
     unsafe { signal(which, handler) }?;
     Ok(())

@@ -23,10 +23,7 @@ pub(super) fn requester() -> Option<(Uid, Gid)> {
         let id: u32 = env::var(name).ok()?.parse().ok()?;
         (id != u32::MAX).then_some(id)
     };
-    let ids = (
-        Uid::from_raw(id("SUDO_UID")?),
-        Gid::from_raw(id("SUDO_GID")?),
-    );
+    let ids = (Uid::from_raw(id("SUDO_UID")?), Gid::from_raw(id("SUDO_GID")?));
     let command = env::var_os("SUDO_COMMAND")?;
     let program = env::args_os().next()?;
     let named = words(command.as_bytes()).any(|word| names(word, &program));
@@ -59,17 +56,11 @@ impl Sudo {
             nearest = parent(&nearest)?;
         }
         let arguments = read(&nearest, "cmdline").ok()?;
-        let forked_from = parent(&nearest)
-            .filter(|parent| read(parent, "cmdline").is_ok_and(|theirs| theirs == arguments));
+        let forked_from =
+            parent(&nearest).filter(|parent| read(parent, "cmdline").is_ok_and(|theirs| theirs == arguments));
         Some(match forked_from {
-            Some(process) => Self {
-                process,
-                monitor: Some(nearest),
-            },
-            None => Self {
-                process: nearest,
-                monitor: None,
-            },
+            Some(process) => Self { process, monitor: Some(nearest) },
+            None => Self { process: nearest, monitor: None },
         })
     }
 
@@ -113,11 +104,7 @@ impl Sudo {
             return Ok(());
         }
         let (terminal_major, terminal_minor) = monitor.tty_nr();
-        for stream in [
-            io::stdin().as_fd(),
-            io::stdout().as_fd(),
-            io::stderr().as_fd(),
-        ] {
+        for stream in [io::stdin().as_fd(), io::stdout().as_fd(), io::stderr().as_fd()] {
             let file = fstat(stream)?;
             if FileType::from_raw_mode(file.st_mode) == FileType::CharacterDevice
                 && major(file.st_rdev) == terminal_major.cast_unsigned()
@@ -160,9 +147,7 @@ fn assignment(word: &[u8]) -> Option<(&OsStr, &OsStr)> {
 
 /// The variables that a command line sets before it names `program`.
 fn assigned_names<'a>(command: &'a [u8], program: &OsStr) -> impl Iterator<Item = &'a OsStr> {
-    words(command)
-        .take_while(move |word| !names(word, program))
-        .filter_map(|word| Some(assignment(word)?.0))
+    words(command).take_while(move |word| !names(word, program)).filter_map(|word| Some(assignment(word)?.0))
 }
 
 #[cfg(test)]
@@ -175,25 +160,16 @@ mod tests {
 
     #[test]
     fn assignments_after_our_name_are_the_jobs_arguments() {
-        assert_eq!(
-            assigned("sudo\0A=1\0env\0B=2\0./gputrace\0--\0make\0PATH=/x\0"),
-            ["A", "B"]
-        );
+        assert_eq!(assigned("sudo\0A=1\0env\0B=2\0./gputrace\0--\0make\0PATH=/x\0"), ["A", "B"]);
     }
 
     #[test]
     fn a_value_that_ends_in_our_name_is_not_the_program() {
-        assert_eq!(
-            assigned("sudo\0A=/opt/gputrace\0B=2\0gputrace\0"),
-            ["A", "B"]
-        );
+        assert_eq!(assigned("sudo\0A=/opt/gputrace\0B=2\0gputrace\0"), ["A", "B"]);
     }
 
     #[test]
     fn assignments_in_a_shell_script_count() {
-        assert_eq!(
-            assigned("sudo\0sh\0-c\0cd x;A='1 2' gputrace -- B=2\0"),
-            ["A"]
-        );
+        assert_eq!(assigned("sudo\0sh\0-c\0cd x;A='1 2' gputrace -- B=2\0"), ["A"]);
     }
 }

@@ -37,10 +37,7 @@ impl Witness {
             let _ = invoker.assume();
             let _ = report_signals(reports);
         })?;
-        Ok(Self {
-            _process: process,
-            reports,
-        })
+        Ok(Self { _process: process, reports })
     }
 
     /// The next signal that the witness got, or `None` if it has been killed. This may block.
