@@ -1,0 +1,51 @@
+// Provides streams and the work queued on them, all of which is done at once and computes nothing.
+#include <stdlib.h>
+
+#include "driver.h"
+
+struct stream {
+    int ordinal;
+};
+
+// The values 0, 1 and 2 name the default streams of the thread's context.
+static bool is_default(CUstream stream) { return (uintptr_t)stream <= 2; }
+
+int stream_ordinal(CUstream stream) {
+    if (!is_default(stream)) return stream->ordinal;
+    return context_current() ? context_current()->ordinal : -1;
+}
+
+static int run_work(void) {
+    if (!context_current()) return CUDA_INVALID_CONTEXT;
+    state_mark_busy(visible_index(context_current()->ordinal));
+    return CUDA_SUCCESS;
+}
+
+static int synchronize(void) {
+    pools_release_excess();
+    return CUDA_SUCCESS;
+}
+
+DRIVER_CALL(cuStreamCreate, (CUstream *stream, unsigned flags), (stream, flags)) {
+    if (!context_current()) return CUDA_INVALID_CONTEXT;
+    *stream = malloc(sizeof **stream);
+    (*stream)->ordinal = context_current()->ordinal;
+    return CUDA_SUCCESS;
+}
+
+DRIVER_CALL(cuStreamDestroy_v2, (CUstream stream), (stream)) {
+    if (is_default(stream)) return CUDA_INVALID_VALUE;
+    free(stream);
+    return CUDA_SUCCESS;
+}
+
+DRIVER_CALL(cuStreamSynchronize, (CUstream stream), (stream)) { return synchronize(); }
+
+DRIVER_CALL(cuCtxSynchronize, (void), ()) { return synchronize(); }
+
+DRIVER_CALL(cuLaunchKernel, (void), ()) { return run_work(); }
+
+DRIVER_CALL(cuMemsetD8_v2, (CUdeviceptr address, unsigned char value, size_t bytes),
+            (address, value, bytes)) {
+    return region_containing(address) ? run_work() : CUDA_INVALID_VALUE;
+}
