@@ -1,1 +1,26 @@
+//! Provides what it takes to run gputrace with no GPU: a simulator, real libraries and workloads.
+//!
+//! Everything is built or fetched at first use into [`cache_directory`], which any user can read.
 
+mod cache;
+mod gpu;
+mod nvidia;
+mod product;
+mod python;
+mod simulator;
+mod stand_ins;
+mod tools;
+mod torch;
+mod workloads;
+
+pub use cache::cache_directory;
+pub use gpu::Gpu;
+pub use nvidia::{RealDriver, RealRuntime};
+pub use product::gputrace_binary;
+pub use simulator::Simulator;
+pub use tools::find_program;
+pub use torch::Torch;
+pub use workloads::Workloads;
+
+pub const MIB: u64 = 1 << 20;
+pub const GIB: u64 = 1 << 30;
