@@ -1,1 +1,19 @@
+//! gputrace measures how much GPU and host memory a process tree really used, from outside.
+//!
+//! Data flows one way: [`capture`] turns the kernel, the drivers and the traced processes into
+//! events, the [`ledger`] adds them up, [`report`] draws conclusions and [`render`] prints them.
+//! Only `capture` and [`cli`] touch a file or a clock.
 
+pub mod capture;
+pub mod cli;
+pub mod ledger;
+pub mod model;
+pub mod render;
+pub mod report;
+
+/// Property tests run the same cases every time.
+#[cfg(test)]
+fn seeded_proptest(cases: u32) -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}

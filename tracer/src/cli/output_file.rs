@@ -37,10 +37,6 @@ impl OutputFile {
     }
 
     /// The path as it was given.
-    pub fn path(&self) -> &Path {
-        &self.path
-    }
-
     /// Makes `bytes` the file's content. If that fails, an older file is left whole where possible.
     pub fn write(self, bytes: &[u8]) -> anyhow::Result<()> {
         act(self.account.as_ref(), || match self.stream {

@@ -1,0 +1,44 @@
+//! The eight bytes attached to each uprobe, which tell a generic program what it is probing.
+
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+/// Eight bytes of the job's memory to fetch when a call returns: `*(arguments[argument] + offset)`.
+#[derive(Clone, Copy, Debug, FromBytes, Immutable, IntoBytes, PartialEq, Eq)]
+#[repr(C)]
+pub struct Fetch {
+    pub argument: u8,
+    pub offset: u8,
+}
+
+impl Fetch {
+    pub const NOTHING: Self = Self { argument: u8::MAX, offset: 0 };
+}
+
+/// Describes one driver or runtime function.
+#[derive(Clone, Copy, Debug, FromBytes, Immutable, IntoBytes)]
+#[repr(C)]
+pub struct CallCookie {
+    /// The function's row in the loader's catalog.
+    pub row: u8,
+    pub flags: u8,
+    /// Differs between attachments, so that one file reached by two paths still counts once.
+    pub attachment: u16,
+    pub fetches: [Fetch; 2],
+}
+
+impl CallCookie {
+    /// Report at return rather than at entry.
+    pub const AT_RETURN: u8 = 1 << 0;
+    /// In the runtime library: ignored once the process's driver calls are seen.
+    pub const RUNTIME: u8 = 1 << 1;
+    /// May take memory.
+    pub const GROWS: u8 = 1 << 2;
+    /// May give memory back.
+    pub const SHRINKS: u8 = 1 << 3;
+    /// The loader must act on it at once.
+    pub const URGENT: u8 = 1 << 4;
+
+    pub const fn has(self, flags: u8) -> bool {
+        self.flags & flags != 0
+    }
+}

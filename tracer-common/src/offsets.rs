@@ -1,0 +1,29 @@
+//! Where the running kernel keeps the fields that the programs read.
+
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+/// Byte offsets, named `struct_member`, taken from the kernel's BTF at load time.
+#[derive(Clone, Copy, Debug, Default, FromBytes, Immutable, IntoBytes)]
+#[repr(C)]
+pub struct KernelOffsets {
+    pub task_mm: u32,
+    pub task_tgid: u32,
+    pub task_comm: u32,
+    pub task_group_leader: u32,
+    pub task_real_parent: u32,
+    pub task_thread_pid: u32,
+    pub task_signal: u32,
+    pub signal_live: u32,
+    pub pid_level: u32,
+    pub pid_numbers: u32,
+    pub upid_size: u32,
+    pub upid_nr: u32,
+    pub upid_ns: u32,
+    pub mm_users: u32,
+    pub mm_arg_start: u32,
+    pub mm_arg_end: u32,
+    /// The first resident-page counter.
+    pub mm_rss: u32,
+    /// From one counter to the next; zero when their type is not understood.
+    pub mm_rss_stride: u32,
+}

@@ -1,0 +1,100 @@
+//! Resident memory of the tree, summed in the kernel because it changes on every page fault.
+//!
+//! Entries are keyed by address space, never by the current task: reclaim, fork and teardown all
+//! change one task's counters from another, and a vfork child shares its parent's.
+
+use aya_ebpf::{
+    bindings::{BPF_F_NO_PREALLOC, BPF_NOEXIST},
+    macros::{map, raw_tracepoint},
+    maps::HashMap,
+    programs::RawTracePointContext,
+};
+use tracer_common::{
+    maps::{AddressSpace, PageGauge},
+    records::{AddressSpaceFreed, Kind},
+};
+
+use crate::{
+    kernel::{Memory, now_ns},
+    ring::Record,
+    shared::{add, count_loss, entry, raise, state, swap},
+};
+
+#[map]
+static ADDRESS_SPACES: HashMap<u64, AddressSpace> = HashMap::with_max_entries(32_768, BPF_F_NO_PREALLOC);
+
+/// The kernel's counters. Swapped pages are not resident.
+const FILE: usize = 0;
+const ANONYMOUS: usize = 1;
+const SWAPPED: usize = 2;
+const SHARED: usize = 3;
+
+/// Starts counting an address space, unless another process of the tree shares it.
+#[inline(always)]
+pub fn follow(memory: Memory, pid: u32) {
+    if !Memory::counters_are_understood() {
+        return;
+    }
+    let fresh = AddressSpace { pid: pid.into(), ..AddressSpace::default() };
+    let is_new = ADDRESS_SPACES.insert(memory.0, fresh, BPF_NOEXIST.into()).is_ok();
+    let Some(space) = entry(&ADDRESS_SPACES, &memory.0) else { return count_loss() };
+    if !is_new {
+        return;
+    }
+    set_counter(space, FILE, memory.pages(FILE));
+    set_counter(space, ANONYMOUS, memory.pages(ANONYMOUS));
+    set_counter(space, SHARED, memory.pages(SHARED));
+    // An adopted process may have gone already, and then no event would come to remove it.
+    if !memory.is_in_use() {
+        release(memory, space);
+    }
+}
+
+#[raw_tracepoint(tracepoint = "rss_stat")]
+fn rss_stat(context: RawTracePointContext) -> i32 {
+    let memory = Memory(context.arg(0));
+    let Some(space) = entry(&ADDRESS_SPACES, &memory.0) else { return 0 };
+    let counter = context.arg::<u64>(1) as usize & 3;
+    if !memory.is_in_use() {
+        release(memory, space);
+    } else if counter != SWAPPED {
+        set_counter(space, counter, memory.pages(counter));
+    }
+    0
+}
+
+#[inline(always)]
+fn set_counter(space: &mut AddressSpace, counter: usize, pages: i64) {
+    // The kernel batches its updates, so most events change nothing.
+    if space.counters[counter] == pages {
+        return;
+    }
+    // With a plain load and store, two threads would both add the same change.
+    let change = pages - swap(&mut space.counters[counter], pages);
+    shift(&mut space.resident, change);
+    if let Some(state) = state() {
+        shift(&mut state.resident, change);
+    }
+}
+
+#[inline(always)]
+fn shift(gauge: &mut PageGauge, change: i64) {
+    let pages = add(&mut gauge.pages, change);
+    if raise(&mut gauge.peak_pages, pages) {
+        gauge.peak_at_ns = now_ns();
+    }
+}
+
+#[inline(always)]
+fn release(memory: Memory, space: &mut AddressSpace) {
+    set_counter(space, FILE, 0);
+    set_counter(space, ANONYMOUS, 0);
+    set_counter(space, SHARED, 0);
+    if let Some(mut record) = Record::<AddressSpaceFreed>::reserve(Kind::AddressSpaceFreed, space.pid as u32)
+    {
+        record.fields().peak_pages = space.resident.peak_pages;
+        record.fields().peak_at_ns = space.resident.peak_at_ns;
+        record.submit();
+    }
+    let _ = ADDRESS_SPACES.remove(memory.0);
+}

@@ -1,0 +1,169 @@
+//! Which processes are traced: the tree, followed through fork, exec and exit.
+
+use aya_ebpf::{
+    EbpfContext,
+    bindings::{BPF_F_NO_PREALLOC, BPF_NOEXIST},
+    helpers::bpf_probe_read_user_buf,
+    macros::{map, raw_tracepoint},
+    maps::HashMap,
+    programs::RawTracePointContext,
+};
+use aya_log_ebpf::debug;
+use tracer_common::{
+    maps::State,
+    records::{Executed, Kind, Started},
+};
+
+use crate::{
+    driver, host_memory,
+    kernel::{Task, current_tgid, current_tid, read},
+    ring::{Record, announce},
+    shared::{count_loss, entry, state},
+    torch,
+};
+
+pub struct Process {
+    /// In the loader's namespace.
+    pub pid: u32,
+    /// Non-zero once the driver's allocators were seen, which then stand for the runtime's.
+    pub uses_driver: u32,
+}
+
+/// Keyed by process id in the host's namespace.
+#[map]
+static PROCESSES: HashMap<u32, Process> = HashMap::with_max_entries(32_768, BPF_F_NO_PREALLOC);
+
+/// Generations between a running process and its nearest traced ancestor. Parents mostly come
+/// first in a pass, and the loader repeats passes, so deeper trees are found too.
+const ADOPTION_DEPTH: u32 = 16;
+
+#[inline(always)]
+pub fn current() -> Option<&'static mut Process> {
+    entry(&PROCESSES, &current_tgid())
+}
+
+/// Adds the task's process to the tree and returns its pid, unless it was there already.
+#[inline(always)]
+fn join(task: Task, kind: Kind, state: &State) -> Option<u32> {
+    let (tgid, pid) = (task.tgid(), task.pid(state));
+    if PROCESSES.insert(tgid, Process { pid, uses_driver: 0 }, BPF_NOEXIST.into()).is_err() {
+        if entry(&PROCESSES, &tgid).is_none() {
+            count_loss();
+        }
+        return None;
+    }
+    if let Some(mut record) = Record::<Started>::reserve(kind, pid) {
+        record.fields().parent_pid = task.parent().pid(state).into();
+        record.fields().name = task.name();
+        record.submit();
+    }
+    Some(pid)
+}
+
+/// Runs for every task when the loader asks, and adopts the root and its descendants.
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "iter/task")]
+fn adopt(context: *const [u64; 2]) -> i32 {
+    // SAFETY: a task iterator's context is two pointers, the second being the task.
+    let task = unsafe { (*context)[1] };
+    // Reading the pointer back makes it a plain number to the verifier.
+    let task = Task(read(&raw const task as u64));
+    if let Some(state) = state() {
+        adopt_task(task, state);
+    }
+    0
+}
+
+#[inline(always)]
+fn adopt_task(task: Task, state: &mut State) {
+    // The iterator runs in the loader.
+    (state.namespace_level, state.namespace) = Task::current().namespace();
+    let memory = task.memory();
+    if memory.0 == 0 || task.tgid() == current_tgid() {
+        return;
+    }
+    if task.pid(state) != state.root_pid && !has_traced_ancestor(task) {
+        return;
+    }
+    let Some(pid) = join(task, Kind::Adopted, state) else { return };
+    state.adopted += 1;
+    if state.root_is_held == 0 {
+        host_memory::follow(memory, pid);
+    }
+    // It may have exited on another CPU just before it was added.
+    if !task.has_live_threads() {
+        leave(task.tgid(), pid);
+    }
+}
+
+#[inline(always)]
+fn has_traced_ancestor(mut task: Task) -> bool {
+    for _ in 0..ADOPTION_DEPTH {
+        task = task.parent();
+        if entry(&PROCESSES, &task.tgid()).is_some() {
+            return true;
+        }
+    }
+    false
+}
+
+#[raw_tracepoint(tracepoint = "sched_process_fork")]
+fn sched_process_fork(context: RawTracePointContext) -> i32 {
+    let child = Task(context.arg(1));
+    // A new thread has its process's id, so `join` passes over it.
+    if current().is_some()
+        && let Some(state) = state()
+        && let Some(pid) = join(child, Kind::Forked, state)
+    {
+        host_memory::follow(child.memory(), pid);
+        debug!(&context, "process {} forked {}", context.tgid(), child.tgid());
+    }
+    0
+}
+
+#[raw_tracepoint(tracepoint = "sched_process_exec")]
+fn sched_process_exec(context: RawTracePointContext) -> i32 {
+    let Some(process) = current() else { return 0 };
+    let task = Task::current();
+    process.uses_driver = 0;
+    // A thread that is not the leader takes the leader's id as it execs.
+    driver::forget_thread(context.arg::<u64>(1) as u32);
+    driver::forget_thread(current_tid());
+    torch::forget(process.pid);
+    if let Some(mut record) = Record::<Executed>::reserve(Kind::Executed, process.pid) {
+        let fields = record.fields();
+        fields.name = task.name();
+        let (address, len) = task.memory().arguments();
+        let len = len.min(fields.arguments.len() as u64);
+        // SAFETY: the helper checks the address, and zeroes the buffer if it is bad.
+        let _ =
+            unsafe { bpf_probe_read_user_buf(address as *const u8, &mut fields.arguments[..len as usize]) };
+        fields.arguments_len = len;
+        record.submit();
+    }
+    host_memory::follow(task.memory(), process.pid);
+    debug!(&context, "process {} ran exec", context.tgid());
+    0
+}
+
+#[raw_tracepoint(tracepoint = "sched_process_exit")]
+fn sched_process_exit(context: RawTracePointContext) -> i32 {
+    let Some(pid) = current().map(|process| process.pid) else { return 0 };
+    if driver::forget_thread(current_tid()) {
+        announce(Kind::ThreadExited, pid);
+    }
+    if !Task::current().has_live_threads() {
+        leave(current_tgid(), pid);
+        debug!(&context, "process {} exited", context.tgid());
+    }
+    0
+}
+
+#[inline(always)]
+fn leave(tgid: u32, pid: u32) {
+    // Several threads can each find themselves the last; one of them wins the removal.
+    if PROCESSES.remove(tgid).is_ok() {
+        torch::forget(pid);
+        announce(Kind::Exited, pid);
+    }
+}

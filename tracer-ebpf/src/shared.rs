@@ -1,0 +1,66 @@
+//! Memory that several CPUs update at once: map values and the atomic operations on them.
+
+use core::intrinsics::{AtomicOrdering::Relaxed, atomic_cxchg, atomic_xadd, atomic_xchg};
+
+use aya_ebpf::{
+    macros::map,
+    maps::{Array, HashMap},
+};
+use tracer_common::maps::State;
+
+#[map]
+static STATE: Array<State> = Array::with_max_entries(1, 0);
+
+#[inline(always)]
+pub fn state() -> Option<&'static mut State> {
+    // SAFETY: an array's values live as long as the map. Contended words go through the atomics below.
+    STATE.get_ptr_mut(0).map(|state| unsafe { &mut *state })
+}
+
+#[inline(always)]
+pub fn entry<K, V>(map: &'static HashMap<K, V>, key: &K) -> Option<&'static mut V> {
+    // SAFETY: the kernel keeps a value's memory valid until the program ends, even if it is deleted.
+    map.get_ptr_mut(key).map(|value| unsafe { &mut *value })
+}
+
+/// Notes that something went unrecorded, so that no figure claims to be exact.
+#[inline(always)]
+pub fn count_loss() {
+    if let Some(state) = state() {
+        // SAFETY: a reference is valid and aligned.
+        unsafe { atomic_xadd::<u64, u64, { Relaxed }>(&mut state.lost, 1) };
+    }
+}
+
+/// Returns the sum.
+#[inline(always)]
+pub fn add(word: &mut i64, amount: i64) -> i64 {
+    // SAFETY: a reference is valid and aligned.
+    unsafe { atomic_xadd::<i64, i64, { Relaxed }>(word, amount) }.wrapping_add(amount)
+}
+
+/// Returns the old value.
+#[inline(always)]
+pub fn swap(word: &mut i64, value: i64) -> i64 {
+    // SAFETY: a reference is valid and aligned.
+    unsafe { atomic_xchg::<i64, { Relaxed }>(word, value) }
+}
+
+/// Raises `word` to `value` and says whether that was a rise.
+#[inline(always)]
+pub fn raise(word: &mut i64, value: i64) -> bool {
+    let mut seen = *word;
+    // A retry needs another CPU to have raised the word within nanoseconds, to less than `value`.
+    for _ in 0..8 {
+        if seen >= value {
+            return false;
+        }
+        // SAFETY: a reference is valid and aligned.
+        let (now, _) = unsafe { atomic_cxchg::<i64, { Relaxed }, { Relaxed }>(word, seen, value) };
+        if now == seen {
+            return true;
+        }
+        seen = now;
+    }
+    false
+}

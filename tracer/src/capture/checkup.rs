@@ -1,0 +1,124 @@
+//! Tries each source on this host, on nothing but our own children.
+
+use std::{ffi::OsStr, sync::mpsc, time::Duration};
+
+use nvml_wrapper::Nvml;
+
+use super::{
+    discover::{library::Library, loads::Loads, mapping::open_regular, search},
+    probes::{self, Probes, catalog::Layer, seccomp},
+    sensors::{host, nvml},
+};
+use crate::model::units::Unit;
+
+/// A cold driver can take seconds to wake its devices.
+const NVML_PATIENCE: Duration = Duration::from_secs(10);
+
+pub struct Check {
+    pub subject: &'static str,
+    /// What was found, or the problem with its remedy.
+    pub outcome: Result<String, String>,
+}
+
+pub fn run(library_path: Option<&OsStr>) -> Vec<Check> {
+    let mut checks = Vec::new();
+    let mut check = |subject, outcome| checks.push(Check { subject, outcome });
+    let host = host::describe();
+    match Probes::load() {
+        Ok(mut probes) => {
+            check("eBPF", Ok(format!("the programs load on Linux {}", host.kernel)));
+            let error = Unit::Auto.format(host::resident_error_bytes(host.cpus));
+            let followed = format!("followed on every page fault, within {error} a process");
+            check(
+                "host memory",
+                probes
+                    .host_memory_problem
+                    .map_or(Ok(followed), |problem| Err(format!("{problem}; it will be sampled"))),
+            );
+            let speed = if probes.attacher.has_multi_links() {
+                ""
+            } else {
+                "; before Linux 6.6 detaching takes some seconds"
+            };
+            check(
+                "allocator probes",
+                match seccomp::filtered_process_survives(&mut probes.attacher) {
+                    Ok(true) => Ok(format!("they attach, and are safe for processes under seccomp{speed}")),
+                    Ok(false) => Err(seccomp::PROBLEM.to_owned()),
+                    Err(error) => {
+                        Err(format!("{error:#}; the kernel must be built with CONFIG_UPROBE_EVENTS"))
+                    }
+                },
+            );
+            check(
+                "library loads",
+                match Loads::listen() {
+                    Ok(_) => Ok("announced by the kernel as they happen".to_owned()),
+                    Err(error) => Err(format!(
+                        "perf_event_open failed ({error}), so they are polled for; allow that call in the container's seccomp profile"
+                    )),
+                },
+            );
+        }
+        Err(_) if !probes::is_permitted() => {
+            let problem = "it needs root; run gputrace with sudo. Without it PyTorch's counters are still read and the rest is sampled";
+            check("eBPF", Err(problem.to_owned()));
+        }
+        Err(error) => check("eBPF", Err(format!("{error:#}. Until then everything is sampled"))),
+    }
+    check("PyTorch counters", reading_memory());
+    check("CUDA driver", driver(library_path));
+    check("NVML", management_library());
+    checks
+}
+
+fn reading_memory() -> Result<String, String> {
+    let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
+    match (scope.trim(), rustix::process::geteuid().is_root()) {
+        ("3", _) => {
+            Err("kernel.yama.ptrace_scope is 3, which forbids reading any process; lower it and reboot"
+                .to_owned())
+        }
+        (_, true) => Ok("readable in any process".to_owned()),
+        ("2", _) => Err("kernel.yama.ptrace_scope is 2; run gputrace with sudo".to_owned()),
+        ("1", _) => Ok("readable in commands that gputrace starts; with --pid, use sudo".to_owned()),
+        _ => Ok("readable in your own processes".to_owned()),
+    }
+}
+
+fn driver(library_path: Option<&OsStr>) -> Result<String, String> {
+    let describe = |path: std::path::PathBuf| {
+        let library = Library::read(&open_regular(&path)?)
+            .ok()
+            .filter(|library| library.layer == Some(Layer::Driver))?;
+        Some(format!("{} has {} functions to probe", path.display(), library.calls.len()))
+    };
+    search::likely_drivers(library_path).into_iter().find_map(describe).ok_or_else(|| {
+        "libcuda.so.1 is not on the library path; install NVIDIA's driver. A job's own copy is still probed as it loads".to_owned()
+    })
+}
+
+fn management_library() -> Result<String, String> {
+    let (answer, answered) = mpsc::channel();
+    std::thread::spawn(move || {
+        let describe = |nvml: Nvml| {
+            let names: Vec<_> = nvml::inventory(&nvml)?
+                .into_iter()
+                .map(|(card, _)| card.device.name.unwrap_or(card.device.uuid))
+                .collect();
+            Ok(format!(
+                "driver {} with {} devices: {}",
+                nvml.sys_driver_version()?,
+                names.len(),
+                names.join(", ")
+            ))
+        };
+        answer.send(Nvml::init().and_then(describe).map_err(|error| nvml::explain(&error)))
+    });
+    let outcome = answered
+        .recv_timeout(NVML_PATIENCE)
+        .unwrap_or(Err("NVML does not answer; see whether nvidia-smi does".to_owned()));
+    outcome.map_err(|problem| {
+        format!("{problem}. Without it gpu_process and gpu_device are unavailable, and the rest works")
+    })
+}

@@ -1,0 +1,266 @@
+//! The one thread that looks inside the traced processes: their libraries, counters and environment.
+
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use rustix::event::{PollFd, PollFlags, poll};
+
+use super::{
+    clock::Pacer,
+    discover::{Discovery, Loaded, loads::Loads, mapping::Mapping},
+    notice::{Notice, Notices},
+    probes::catalog::Layer,
+    program,
+    sensors::{
+        host,
+        nvml::Inventory,
+        processes::{TreeScanner, sweep_resident},
+        torch::TorchSensor,
+        visible_devices::Variables,
+    },
+    sink::Sink,
+    target::Target,
+};
+use crate::model::{
+    Pid,
+    event::{Lateness, ProcessChange},
+    torch::Occasion,
+};
+
+/// With the kernel programs, procfs only corrects their count.
+const PROBED_SWEEP_INTERVAL: Duration = Duration::from_millis(500);
+/// How soon to look again at a PyTorch that is still loading.
+const LOADING_INTERVAL: Duration = Duration::from_millis(20);
+
+pub struct Inspector {
+    pub sink: Arc<Sink>,
+    pub discovery: Discovery,
+    pub torch: TorchSensor,
+    pub notices: Notices,
+    pub inventory: Arc<OnceLock<Inventory>>,
+    /// None where the kernel will not announce libraries; then they are looked for.
+    pub loads: Option<Loads>,
+    /// None where the kernel programs follow the tree.
+    pub scanner: Option<TreeScanner>,
+    pub memo: Memo,
+}
+
+/// What has been done for each process, so that it is not done twice.
+#[derive(Default)]
+pub struct Memo {
+    /// How much code each had mapped when it was last scanned.
+    code_bytes: FxHashMap<Pid, u64>,
+    environment_read: FxHashSet<Pid>,
+    /// Environments read before the devices were known.
+    unresolved: Vec<(Pid, Variables)>,
+}
+
+impl Inspector {
+    /// Takes stock of the processes that are already there.
+    pub fn survey(&mut self, target: Target) {
+        if let Some(scanner) = &mut self.scanner {
+            scanner.start(target.root(), &self.sink);
+            scanner.scan(&self.sink);
+        }
+        if !target.is_running() {
+            return;
+        }
+        for pid in self.sink.live_pids() {
+            if let Some(program) = program::read(pid) {
+                self.sink.process(pid, ProcessChange::Described(program));
+            }
+            self.scan(pid, None);
+        }
+    }
+
+    /// The first readings of a running job. The driver's must be in by now.
+    pub fn take_baseline(&mut self) {
+        self.resolve_devices();
+        self.torch.advance_all(&mut self.discovery, &self.sink);
+        self.torch.poll(Occasion::Poll, &self.sink);
+        self.sweep();
+    }
+
+    pub fn run(mut self, interval: Duration) {
+        let mut counters = Pacer::new(interval);
+        let mut procfs =
+            Pacer::new(if self.scanner.is_some() { interval } else { interval.max(PROBED_SWEEP_INTERVAL) });
+        loop {
+            let mut wait = counters.until_due().min(procfs.until_due());
+            if self.torch.is_waiting_for_a_library() {
+                wait = wait.min(LOADING_INTERVAL);
+            }
+            self.wait(wait);
+            let heard = self.loads.as_mut().map(Loads::take).unwrap_or_default();
+            // This also brings in the notices of every exec that came before those loads.
+            let own: Vec<_> = self.sink.read(|ledger| {
+                let is_own = |pid| ledger.tree.live.contains_key(&pid) || ledger.tree.has_ended(pid);
+                heard.mappings.into_iter().filter(|(_, mapping)| is_own(mapping.pid)).collect()
+            });
+            let (mut initialising, mut finish) = (Vec::new(), None);
+            for notice in self.notices.take() {
+                match notice {
+                    Notice::Gone(pid) => self.forget(pid),
+                    Notice::DriverInitialising(pid) => initialising.push(pid),
+                    Notice::Finish(answer) => finish = Some(answer),
+                }
+            }
+            for (mapped_ns, mapping) in own {
+                self.consider(mapping, Some(mapped_ns));
+            }
+            if heard.has_gap {
+                self.sink.live_pids().into_iter().for_each(|pid| self.rescan(pid));
+            }
+            initialising.into_iter().for_each(|pid| self.driver_initialising(pid));
+            self.resolve_devices();
+            if self.torch.is_waiting_for_a_library() {
+                self.torch.advance_all(&mut self.discovery, &self.sink);
+            }
+            if let Some(answer) = finish {
+                self.torch.poll(Occasion::End, &self.sink);
+                self.sweep();
+                let mut links = self.discovery.take_links();
+                links.extend(self.torch.take_links());
+                let _ = answer.send(links);
+                // The tracepoints must outlast the last reading of the kernel's totals.
+                return std::mem::forget(self);
+            }
+            counters.run_if_due(|| {
+                self.torch.advance_all(&mut self.discovery, &self.sink);
+                self.torch.poll(Occasion::Poll, &self.sink);
+            });
+            let mut changed = Vec::new();
+            procfs.run_if_due(|| changed = self.sweep_for_changes());
+            changed.into_iter().for_each(|pid| self.rescan(pid));
+        }
+    }
+
+    fn wait(&self, timeout: Duration) {
+        let descriptors = self.loads.iter().flat_map(Loads::descriptors).chain([self.notices.bell()]);
+        let mut descriptors: Vec<_> =
+            descriptors.map(|descriptor| PollFd::from_borrowed_fd(descriptor, PollFlags::IN)).collect();
+        let _ = poll(&mut descriptors, timeout.try_into().ok().as_ref());
+    }
+
+    fn sweep(&mut self) {
+        self.sweep_for_changes().into_iter().for_each(|pid| self.rescan(pid));
+    }
+
+    /// Returns the processes whose libraries must be looked at again.
+    fn sweep_for_changes(&mut self) -> Vec<Pid> {
+        let gone = self.scanner.as_mut().map(|scanner| scanner.scan(&self.sink)).unwrap_or_default();
+        gone.into_iter().for_each(|pid| self.forget(pid));
+        let code_bytes = sweep_resident(&self.sink);
+        if self.loads.is_some() {
+            return Vec::new();
+        }
+        let before = std::mem::replace(&mut self.memo.code_bytes, code_bytes);
+        self.memo
+            .code_bytes
+            .iter()
+            .filter(|(pid, bytes)| before.get(pid) != Some(bytes))
+            .map(|(pid, _)| *pid)
+            .collect()
+    }
+
+    fn forget(&mut self, pid: Pid) {
+        self.torch.remove(pid);
+        self.memo.code_bytes.remove(&pid);
+        self.memo.environment_read.remove(&pid);
+        self.memo.unresolved.retain(|(waiting, _)| *waiting != pid);
+    }
+
+    /// Its libraries may have been mapped at any time since it started.
+    fn rescan(&mut self, pid: Pid) {
+        if let Some(started_ns) =
+            self.sink.read(|ledger| Some(ledger.tree.live.get(&pid)?.process.started_ns))
+        {
+            self.scan(pid, Some(started_ns));
+        }
+    }
+
+    /// `mapped_ns` is the earliest that its libraries can have come; none for before tracing.
+    fn scan(&mut self, pid: Pid, mapped_ns: Option<u64>) {
+        let mut mappings = Mapping::all_of(pid);
+        // The driver goes first, since with it the runtime needs no probes.
+        let mut is_driver = |mapping: &Mapping| {
+            self.discovery
+                .examine(mapping.clone())
+                .is_ok_and(|loaded| loaded.library.layer == Some(Layer::Driver))
+        };
+        mappings.sort_by_cached_key(|mapping| !is_driver(mapping));
+        let has_driver = mappings.first().is_some_and(is_driver);
+        mappings.into_iter().for_each(|mapping| self.consider(mapping, mapped_ns));
+        // Without probes, nothing will say when it initialises the driver.
+        if has_driver && (mapped_ns.is_none() || self.scanner.is_some()) {
+            let libraries = self.discovery.libraries_of(pid);
+            self.read_environment(pid, &libraries);
+        }
+    }
+
+    fn consider(&mut self, mapping: Mapping, mapped_ns: Option<u64>) {
+        let pid = mapping.pid;
+        // Only the name is left to go by when the file cannot be read.
+        let is_named_as_driver =
+            mapping.file.path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"libcuda"));
+        let loaded = match self.discovery.examine(mapping) {
+            Ok(loaded) => loaded,
+            Err(reason) if is_named_as_driver => {
+                return self.sink.process(pid, ProcessChange::ProbeFailed { reason });
+            }
+            Err(reason) => return log::debug!("{reason}"),
+        };
+        if let Some(layer) = loaded.library.layer {
+            match self.discovery.probe(&loaded) {
+                Some(Ok(probed_ns)) if mapped_ns.is_none_or(|mapped_ns| mapped_ns < probed_ns) => {
+                    let lateness = match (layer, mapped_ns) {
+                        (Layer::Runtime, _) => Lateness::LoadedRuntime,
+                        (Layer::Driver, None) => Lateness::Attached,
+                        (Layer::Driver, Some(_)) => Lateness::LoadedDriver,
+                    };
+                    self.sink.process(pid, ProcessChange::ProbedLate(lateness));
+                }
+                Some(Err(reason)) => self.sink.process(pid, ProcessChange::ProbeFailed { reason }),
+                _ => {}
+            }
+        }
+        if loaded.library.is_python {
+            self.sink
+                .process(pid, ProcessChange::Versions { python: host::python_version(&loaded), torch: None });
+        }
+        if loaded.library.torch_allocator.is_some()
+            && self.sink.read(|ledger| ledger.tree.live.contains_key(&pid))
+        {
+            self.torch.add(&loaded, &mut self.discovery, &self.sink);
+        }
+    }
+
+    /// The driver takes a tenth of a second or more to initialise, which is our time to look.
+    fn driver_initialising(&mut self, pid: Pid) {
+        if !self.memo.environment_read.insert(pid) {
+            return;
+        }
+        let libraries = self.discovery.libraries_of(pid);
+        self.read_environment(pid, &libraries);
+        // A process forked after `import torch` has mapped nothing itself.
+        for loaded in libraries.iter().filter(|loaded| loaded.library.torch_allocator.is_some()) {
+            self.torch.add(loaded, &mut self.discovery, &self.sink);
+        }
+    }
+
+    fn read_environment(&mut self, pid: Pid, libraries: &[Loaded]) {
+        self.memo.unresolved.retain(|(waiting, _)| *waiting != pid);
+        self.memo.unresolved.extend(Variables::read(pid, libraries).map(|variables| (pid, variables)));
+        self.resolve_devices();
+    }
+
+    fn resolve_devices(&mut self) {
+        let Some(inventory) = self.inventory.get() else { return };
+        for (pid, variables) in self.memo.unresolved.drain(..) {
+            self.sink.process(pid, ProcessChange::VisibleDevices(variables.resolve(inventory)));
+        }
+    }
+}

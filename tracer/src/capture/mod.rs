@@ -1,0 +1,217 @@
+//! The only code that touches the kernel, the drivers or the traced processes.
+
+pub mod checkup;
+mod clock;
+pub mod discover;
+mod inspector;
+pub mod launch;
+mod memory;
+mod notice;
+pub mod probes;
+mod program;
+mod reader;
+pub mod sensors;
+mod sink;
+pub mod target;
+
+use std::{
+    ffi::OsString,
+    sync::{Arc, OnceLock, mpsc},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, anyhow};
+use parking_lot::Mutex;
+
+use crate::{
+    ledger::Ledger,
+    model::{
+        event::{Run, What},
+        host::Source,
+    },
+};
+use discover::{Discovery, loads::Loads};
+use inspector::{Inspector, Memo};
+use notice::{Notice, Notifier};
+use probes::{
+    Probes,
+    attach::{Attacher, Links},
+    ring::Ring,
+    seccomp,
+    totals::KernelTotals,
+};
+use reader::Reader;
+use sensors::{nvml, processes::TreeScanner, torch::TorchSensor};
+use sink::Sink;
+use target::Target;
+
+/// How long a job's start is put off for NVML's first answer, which shows who else is on the GPUs.
+const LAUNCH_PATIENCE: Duration = Duration::from_millis(200);
+/// A running job loses nothing by waiting, and that answer is its baseline.
+const ATTACH_PATIENCE: Duration = Duration::from_secs(3);
+/// How long the report is put off for a source's last reading.
+const FINISH_PATIENCE: Duration = Duration::from_secs(1);
+
+pub struct Settings {
+    pub interval: Duration,
+    pub uses_probes: bool,
+    /// Measure sharing even where that stalls the job.
+    pub wants_pss: bool,
+    /// The job's `LD_LIBRARY_PATH`.
+    pub library_path: Option<OsString>,
+}
+
+/// Tracing in progress. Its threads run until the process ends.
+pub struct Capture {
+    sink: Arc<Sink>,
+    target: Target,
+    interval: Duration,
+    wants_pss: bool,
+    notifier: Notifier,
+    driver: mpsc::Sender<nvml::Request>,
+    kernel_totals: Option<Arc<Mutex<KernelTotals>>>,
+    /// Until [`Capture::follow`].
+    inspector: Option<Inspector>,
+}
+
+impl Capture {
+    /// Puts the probes in place. A held job may be released once this returns.
+    pub fn prepare(target: Target, settings: &Settings) -> Result<Self> {
+        let sink = Arc::new(Sink::default());
+        let (driver, requests) = mpsc::channel();
+        let (notifier, notices) = notice::channel(driver.clone())?;
+        let inventory = Arc::new(OnceLock::new());
+        spawn("nvml", &sink, {
+            let (interval, inventory) = (settings.interval, inventory.clone());
+            move |sink| nvml::run(sink, &requests, interval, &inventory)
+        })?;
+
+        let host = sensors::host::describe();
+        let run = Run {
+            root: target.root(),
+            is_attached: target.is_running(),
+            resident_error_bytes: sensors::host::resident_error_bytes(host.cpus),
+            host,
+        };
+        let probes =
+            if settings.uses_probes { Probes::load() } else { Err(anyhow!("--no-probes was given")) };
+        // Listening comes before looking, so that no library falls between the two.
+        let loads = probes
+            .is_ok()
+            .then(Loads::listen)
+            .and_then(|loads| loads.inspect_err(|error| log::debug!("{error:#}")).ok());
+        if target.is_running() {
+            sink.submit(What::Began(Box::new(run.clone())));
+        }
+        let probes = probes.and_then(|mut probes| probes.adopt(target).map(|()| probes));
+
+        let (mut discovery, watches, kernel_totals) = match probes {
+            Ok(Probes { mut attacher, ring, totals, torch_watches, logger, host_memory_problem }) => {
+                let allocators_problem = return_probe_problem(&mut attacher);
+                let probes_allocators = allocators_problem.is_none();
+                sink.source(Source::ProcessProbes, None);
+                sink.source(Source::HostMemoryProbe, host_memory_problem);
+                sink.source(Source::AllocatorProbes, allocators_problem);
+                let totals = Arc::new(Mutex::new(totals));
+                let reader = Reader::new(&ring, totals.clone(), logger)?;
+                sink.connect(Ring::new(ring, notifier.clone()));
+                spawn("ring", &sink, |sink| reader.run(sink))?;
+                (Discovery::new(Some(attacher), probes_allocators), Some(torch_watches), Some(totals))
+            }
+            Err(error) => {
+                for source in [Source::ProcessProbes, Source::HostMemoryProbe, Source::AllocatorProbes] {
+                    sink.source(source, Some(format!("{error:#}")));
+                }
+                (Discovery::new(None, false), None, None)
+            }
+        };
+        for path in discover::search::likely_drivers(settings.library_path.as_deref()) {
+            discovery.anticipate(&path);
+        }
+        let scanner = kernel_totals.is_none().then(TreeScanner::default);
+        let inspector = Inspector {
+            sink: sink.clone(),
+            discovery,
+            torch: TorchSensor::new(watches),
+            notices,
+            inventory,
+            loads: loads.filter(|_| scanner.is_none()),
+            scanner,
+            memo: Memo::default(),
+        };
+        let capture = Self {
+            sink,
+            target,
+            interval: settings.interval,
+            wants_pss: settings.wants_pss,
+            notifier,
+            driver,
+            kernel_totals,
+            inspector: Some(inspector),
+        };
+        if !target.is_running() {
+            capture.poll_driver(LAUNCH_PATIENCE);
+            capture.sink.submit(What::Began(Box::new(run)));
+        }
+        Ok(capture)
+    }
+
+    /// Starts the polling. A held job must have been released: until then it is a copy of us.
+    pub fn follow(&mut self) -> Result<()> {
+        let mut inspector = self.inspector.take().context("tracing has begun already")?;
+        inspector.survey(self.target);
+        if self.target.is_running() {
+            self.poll_driver(ATTACH_PATIENCE);
+            inspector.take_baseline();
+        }
+        let (interval, wants_pss) = (self.interval, self.wants_pss);
+        spawn("inspector", &self.sink, move |_| inspector.run(interval))?;
+        spawn("sharing", &self.sink, move |sink| sensors::sharing::run(sink, wants_pss))
+    }
+
+    pub fn read<T>(&self, read: impl FnOnce(&Ledger) -> T) -> T {
+        self.sink.read(read)
+    }
+
+    /// Takes the last readings and closes the ledger. The probes that are returned should be
+    /// detached after the report is out, since that takes a while.
+    pub fn finish(&self, exit_code: Option<u8>) -> Links {
+        if !self.poll_driver(FINISH_PATIENCE) {
+            self.sink.source(Source::Nvml, Some("NVML stopped answering".to_owned()));
+        }
+        let (answer, links) = mpsc::channel();
+        self.notifier.send(Notice::Finish(answer));
+        let links = links.recv_timeout(FINISH_PATIENCE * 3).unwrap_or_else(|_| {
+            let problem = "the search for the job's libraries stalled, so some may have gone unprobed";
+            self.sink.source(Source::AllocatorProbes, Some(problem.to_owned()));
+            Links::default()
+        });
+        if let Some(totals) = &self.kernel_totals {
+            totals.lock().read_all(&self.sink);
+        }
+        self.sink.submit(What::Ended { exit_code });
+        links
+    }
+
+    /// False if NVML is there but did not answer in time.
+    fn poll_driver(&self, patience: Duration) -> bool {
+        let (answer, answered) = mpsc::channel();
+        // Without NVML the thread has gone, and the answer's channel closes at once.
+        drop(self.driver.send(nvml::Request::Poll(answer)));
+        answered.recv_timeout(patience) != Err(mpsc::RecvTimeoutError::Timeout)
+    }
+}
+
+/// Why the GPU libraries must not be probed on this kernel, if they must not.
+fn return_probe_problem(attacher: &mut Attacher) -> Option<String> {
+    let kernel = procfs::KernelVersion::current().ok()?;
+    let is_safe = !seccomp::may_be_affected(std::env::consts::ARCH, kernel.major, kernel.minor)
+        || seccomp::filtered_process_survives(attacher).unwrap_or(false);
+    (!is_safe).then(|| seccomp::PROBLEM.to_owned())
+}
+
+fn spawn(name: &str, sink: &Arc<Sink>, work: impl FnOnce(&Sink) + Send + 'static) -> Result<()> {
+    let sink = sink.clone();
+    let thread = std::thread::Builder::new().name(name.to_owned()).spawn(move || work(&sink));
+    thread.map(drop).context("cannot start a thread; raise the limit on processes")
+}

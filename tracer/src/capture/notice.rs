@@ -1,0 +1,65 @@
+//! Lets the ring's reader prompt the slower threads without ever waiting for them.
+
+use std::{
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    sync::{Arc, mpsc},
+};
+
+use anyhow::Result;
+use rustix::event::{EventfdFlags, eventfd};
+
+use super::sensors::nvml;
+use crate::model::Pid;
+
+pub enum Notice {
+    /// The process has entered the call that reads its visible-device variables.
+    DriverInitialising(Pid),
+    /// The process has exited or exec'd.
+    Gone(Pid),
+    /// Take last readings, answer, and stop.
+    Finish(mpsc::Sender<super::probes::attach::Links>),
+}
+
+#[derive(Clone)]
+pub struct Notifier {
+    notices: mpsc::Sender<Notice>,
+    bell: Arc<OwnedFd>,
+    driver: mpsc::Sender<nvml::Request>,
+}
+
+pub struct Notices {
+    notices: mpsc::Receiver<Notice>,
+    bell: Arc<OwnedFd>,
+}
+
+pub fn channel(driver: mpsc::Sender<nvml::Request>) -> Result<(Notifier, Notices)> {
+    let (sender, receiver) = mpsc::channel();
+    let bell = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
+    Ok((Notifier { notices: sender, bell: bell.clone(), driver }, Notices { notices: receiver, bell }))
+}
+
+impl Notifier {
+    pub fn send(&self, notice: Notice) {
+        let can_wait = matches!(notice, Notice::Gone(_));
+        if self.notices.send(notice).is_ok() && !can_wait {
+            let _ = rustix::io::write(&self.bell, &1_u64.to_ne_bytes());
+        }
+    }
+
+    /// Asks for the driver's process lists sooner than they are due.
+    pub fn ask_driver(&self) {
+        let _ = self.driver.send(nvml::Request::ListSoon);
+    }
+}
+
+impl Notices {
+    /// Readable when a notice should not wait.
+    pub fn bell(&self) -> BorrowedFd<'_> {
+        self.bell.as_fd()
+    }
+
+    pub fn take(&self) -> Vec<Notice> {
+        let _ = rustix::io::read(&self.bell, &mut [0; 8]);
+        self.notices.try_iter().collect()
+    }
+}

@@ -1,0 +1,103 @@
+//! Puts uprobes on a file, by the best means that the kernel has.
+
+use std::{any::Any, ffi::CString, fs::File, num::NonZeroU32, os::fd::AsRawFd};
+
+use anyhow::{Context, Result};
+use aya::{
+    Ebpf,
+    programs::{
+        UProbe,
+        uprobe::{UProbeAttachLocation, UProbeAttachPoint, UProbeScope},
+    },
+};
+
+use super::multi_link::MultiPrograms;
+use crate::model::Pid;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Uprobe {
+    CallEntered,
+    CallReturned,
+    TorchCountersEnding,
+}
+
+impl Uprobe {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::CallEntered => "call_entered",
+            Self::CallReturned => "call_returned",
+            Self::TorchCountersEnding => "torch_counters_ending",
+        }
+    }
+}
+
+/// Probes that stay in place until this is dropped or gputrace ends, however it ends.
+#[derive(Default)]
+pub struct Links(Vec<Box<dyn Any + Send>>);
+
+impl Links {
+    pub fn extend(&mut self, other: Self) {
+        self.0.extend(other.0);
+    }
+
+    /// Each removal waits for the kernel's readers, and those waits can overlap.
+    pub fn detach(mut self) {
+        const THREADS: usize = 32;
+        let share = self.0.len().div_ceil(THREADS);
+        std::thread::scope(|scope| {
+            while !self.0.is_empty() {
+                let links = self.0.split_off(self.0.len().saturating_sub(share));
+                // Without a thread, the closure and its links are dropped here instead.
+                let _ = std::thread::Builder::new().spawn_scoped(scope, move || drop(links));
+            }
+        });
+    }
+}
+
+pub struct Attacher {
+    pub(super) ebpf: Ebpf,
+    pub(super) multi: Option<MultiPrograms>,
+}
+
+impl Attacher {
+    pub fn has_multi_links(&self) -> bool {
+        self.multi.is_some()
+    }
+
+    /// `sites` are file offsets with their cookies. With no pid, every process is probed.
+    pub fn attach(
+        &mut self,
+        program: Uprobe,
+        file: &File,
+        sites: &[(u64, u64)],
+        pid: Option<Pid>,
+    ) -> Result<Links> {
+        // By descriptor, so that the probes land in the very file whose code was decoded.
+        let path = format!("/proc/self/fd/{}", file.as_raw_fd());
+        let mut links = Links::default();
+        if sites.is_empty() {
+            return Ok(links);
+        }
+        if let Some(multi) =
+            self.multi.as_mut().filter(|multi| pid.is_none() || multi.filters_whole_processes)
+        {
+            links.0.push(Box::new(multi.attach(program.name(), &CString::new(path)?, sites, pid)?));
+            return Ok(links);
+        }
+        let uprobe: &mut UProbe =
+            self.ebpf.program_mut(program.name()).context("no such program")?.try_into()?;
+        if uprobe.fd().is_err() {
+            uprobe.load()?;
+        }
+        let scope = pid.and_then(NonZeroU32::new).map_or(UProbeScope::AllProcesses, UProbeScope::OneProcess);
+        for &(offset, cookie) in sites {
+            let point = UProbeAttachPoint {
+                location: UProbeAttachLocation::AbsoluteOffset(offset),
+                cookie: Some(cookie),
+            };
+            let id = uprobe.attach(point, &path, scope)?;
+            links.0.push(Box::new(uprobe.take_link(id)?));
+        }
+        Ok(links)
+    }
+}

@@ -1,0 +1,162 @@
+//! Loads the kernel programs and hands out their parts.
+
+pub mod attach;
+mod btf;
+pub mod catalog;
+mod multi_link;
+pub mod ring;
+pub mod seccomp;
+pub mod site;
+pub mod totals;
+
+use std::{
+    io::Read,
+    os::fd::{AsFd, OwnedFd},
+};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use aya::{
+    Btf, Ebpf, EbpfLoader,
+    maps::{Array, HashMap, Map, MapData, RingBuf},
+    programs::{Iter, RawTracePoint},
+};
+use aya_log::EbpfLogger;
+use rustix::thread::CapabilitySet;
+use tracer_common::maps::{State, TorchWatch};
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::target::Target;
+use crate::model::Pid;
+use attach::{Attacher, Uprobe};
+use multi_link::MultiPrograms;
+use totals::KernelTotals;
+
+#[cfg(target_arch = "x86_64")]
+static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../ebpf/x86_64.o");
+#[cfg(target_arch = "aarch64")]
+static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../ebpf/aarch64.o");
+
+/// Some 40,000 calls: a tenth of a second of one core doing nothing else.
+const RING_BYTES: u32 = 4 << 20;
+
+/// A pass can miss a child that is forked during it, so passes repeat until one finds nothing.
+const MAX_ADOPTION_PASSES: usize = 16;
+
+/// Lets a type of plain integers be a map's value.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct MapValue<T>(pub T);
+
+// SAFETY: `FromBytes` and `IntoBytes` mean that every bit pattern is valid and none is padding.
+unsafe impl<T: Copy + FromBytes + IntoBytes + 'static> aya::Pod for MapValue<T> {}
+
+pub type TorchWatches = HashMap<MapData, Pid, MapValue<TorchWatch>>;
+
+pub struct Probes {
+    pub attacher: Attacher,
+    pub ring: RingBuf<MapData>,
+    pub totals: KernelTotals,
+    pub torch_watches: TorchWatches,
+    pub logger: Option<EbpfLogger<&'static dyn log::Log>>,
+    /// Why resident memory is not probed, if it is not.
+    pub host_memory_problem: Option<String>,
+}
+
+pub fn is_permitted() -> bool {
+    let held = rustix::thread::capabilities(None).map_or(CapabilitySet::empty(), |sets| sets.effective);
+    held.contains(CapabilitySet::SYS_ADMIN) || held.contains(CapabilitySet::BPF | CapabilitySet::PERFMON)
+}
+
+impl Probes {
+    /// Loads the programs and starts following processes, of which there are none yet.
+    pub fn load() -> Result<Self> {
+        ensure!(is_permitted(), "eBPF needs root");
+        let offsets = btf::kernel_offsets()?;
+        let is_verbose = log::log_enabled!(log::Level::Debug);
+        let log_level: u8 = if is_verbose { u8::MAX } else { 0 };
+        let mut ebpf = EbpfLoader::new()
+            .btf(None)
+            .override_global("OFFSETS", offsets.as_bytes(), true)
+            .override_global("AYA_LOG_LEVEL", &log_level, true)
+            .map_max_entries("RING", RING_BYTES)
+            .load(OBJECT)
+            .map_err(|error| explain(error.into()))?;
+        let multi = MultiPrograms::new(OBJECT, &ebpf, Uprobe::TorchCountersEnding.name())?;
+
+        // Exits first: a process must not be able to join the tree and leave it unseen.
+        let mut lifecycle_programs = Vec::new();
+        for name in ["sched_process_exit", "sched_process_exec", "sched_process_fork"] {
+            lifecycle_programs.push(attach_tracepoint(&mut ebpf, name).map_err(explain)?);
+        }
+        attach_tracepoint(&mut ebpf, "signal_deliver").map_err(explain)?;
+        let host_memory = if offsets.mm_rss_stride == 0 {
+            Err(anyhow!("this kernel counts resident memory in a way that is not known"))
+        } else {
+            attach_tracepoint(&mut ebpf, "rss_stat").map_err(explain)
+        };
+        let adopt: &mut Iter = ebpf.program_mut("adopt").context("no adopt program")?.try_into()?;
+        adopt.load("task", &Btf::from_sys_fs()?).map_err(|error| explain(error.into()))?;
+
+        let address_spaces = take_map(&mut ebpf, "ADDRESS_SPACES")?;
+        Ok(Self {
+            ring: take_map(&mut ebpf, "RING")?,
+            torch_watches: take_map(&mut ebpf, "TORCH_WATCHES")?,
+            totals: KernelTotals {
+                state: take_map::<Array<_, _>>(&mut ebpf, "STATE")?,
+                address_spaces: host_memory.is_ok().then_some(address_spaces),
+                lifecycle_programs,
+                last_resident: None,
+                last_lost: 0,
+            },
+            logger: if is_verbose { Some(EbpfLogger::init(&mut ebpf)?) } else { None },
+            host_memory_problem: host_memory.err().map(|error| format!("{error:#}")),
+            attacher: Attacher { ebpf, multi },
+        })
+    }
+
+    /// Adds the target and its descendants to the tree. From then on the kernel follows it alone.
+    pub fn adopt(&mut self, target: Target) -> Result<()> {
+        let state = State {
+            root_pid: target.root(),
+            root_is_held: (!target.is_running()).into(),
+            ..State::default()
+        };
+        self.totals.state.set(0, MapValue(state), 0)?;
+        let mut known = 0;
+        for _ in 0..MAX_ADOPTION_PASSES {
+            let adopt: &mut Iter =
+                self.attacher.ebpf.program_mut("adopt").context("no adopt program")?.try_into()?;
+            let link = adopt.attach()?;
+            let mut pass = adopt.take_link(link)?.into_file()?;
+            // The program prints nothing, and the kernel gives up a read after a million such tasks.
+            while pass.read(&mut [0]).is_err_and(|error| error.kind() == std::io::ErrorKind::WouldBlock) {}
+            let adopted = self.totals.state.get(&0, 0)?.0.adopted;
+            if std::mem::replace(&mut known, adopted) == adopted || !target.is_running() {
+                break;
+            }
+        }
+        ensure!(known > 0, "process {} could not be found by the kernel programs", target.root());
+        Ok(())
+    }
+}
+
+fn attach_tracepoint(ebpf: &mut Ebpf, name: &str) -> Result<OwnedFd> {
+    let program: &mut RawTracePoint = ebpf.program_mut(name).context("no such program")?.try_into()?;
+    program.load()?;
+    program.attach(name).with_context(|| format!("cannot attach to {name}"))?;
+    Ok(program.fd()?.as_fd().try_clone_to_owned()?)
+}
+
+fn take_map<M: TryFrom<Map, Error = aya::maps::MapError>>(ebpf: &mut Ebpf, name: &str) -> Result<M> {
+    let map = ebpf.take_map(name).with_context(|| format!("no map {name}"))?;
+    Ok(map.try_into()?)
+}
+
+/// The verifier's log runs to pages, so it is shown only on request.
+fn explain(error: anyhow::Error) -> anyhow::Error {
+    log::debug!("{error:#}");
+    anyhow!(
+        "the kernel refused the eBPF programs ({}); they need Linux 5.15 or later, and -v shows why",
+        error.root_cause()
+    )
+}

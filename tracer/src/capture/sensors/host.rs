@@ -1,0 +1,59 @@
+//! Facts about the machine, and about the software that a job runs.
+
+use std::io::Read;
+
+use procfs::{CpuInfo, Current, Meminfo};
+
+use crate::{
+    capture::discover::{Loaded, mapping::open_regular},
+    model::host::Host,
+};
+
+pub fn describe() -> Host {
+    let system = rustix::system::uname();
+    let memory = Meminfo::current().ok();
+    // The first processor's entry is enough, and reading them all wakes each one.
+    let mut cpu_info = Vec::new();
+    let _ = std::fs::File::open("/proc/cpuinfo").and_then(|file| file.take(512).read_to_end(&mut cpu_info));
+    let cpu_info: Option<CpuInfo> = procfs::FromRead::from_read(&cpu_info[..]).ok();
+    Host {
+        name: system.nodename().to_string_lossy().into_owned(),
+        kernel: system.release().to_string_lossy().into_owned(),
+        architecture: system.machine().to_string_lossy().into_owned(),
+        cpu_model: cpu_info.and_then(|info| info.model_name(0).map(str::to_owned)),
+        cpus: aya::util::online_cpus().map_or(1, |cpus| cpus.len() as u32),
+        ram_total_bytes: memory.as_ref().map(|memory| memory.mem_total),
+        ram_used_bytes: memory
+            .as_ref()
+            .and_then(|memory| memory.mem_total.checked_sub(memory.mem_available?)),
+        ram_free_bytes: memory.as_ref().map(|memory| memory.mem_free),
+        ..Host::default()
+    }
+}
+
+/// The kernel keeps three resident counters, and each CPU may hold back up to a batch of each.
+pub fn resident_error_bytes(cpus: u32) -> u64 {
+    let batch_pages = u64::from((2 * cpus).max(32));
+    3 * u64::from(cpus) * batch_pages * rustix::param::page_size() as u64
+}
+
+pub fn python_version(interpreter: &Loaded) -> Option<String> {
+    if let Some(version) = interpreter.library.python_version {
+        let [.., major, minor, patch, _] = version.to_be_bytes();
+        return Some(format!("{major}.{minor}.{patch}"));
+    }
+    let (_, rest) = interpreter.mapping.file.path.file_name()?.to_str()?.split_once("python3.")?;
+    Some(format!("3.{}", rest.split(|character: char| !character.is_ascii_digit()).next()?))
+}
+
+/// From `version.py`, which lies beside the folder of PyTorch's libraries.
+pub fn torch_version(library: &Loaded) -> Option<String> {
+    let path = library.mapping.file.path.parent()?.with_file_name("version.py");
+    let mut source = String::new();
+    open_regular(&library.mapping.seen_from_outside(&path))?.take(4096).read_to_string(&mut source).ok()?;
+    let version =
+        source.lines().find_map(|line| line.strip_prefix("__version__ = "))?.trim_matches(['\'', '"']);
+    let is_version = version.len() <= 64
+        && version.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".+-_".contains(&byte));
+    is_version.then(|| version.to_owned())
+}

@@ -1,0 +1,192 @@
+//! Reads PyTorch's own counters from outside, with no probe on any tensor.
+
+mod allocator;
+pub mod layout;
+
+use std::collections::BTreeMap;
+
+use super::processes::{has_not_exec_since_fork, stat};
+use crate::{
+    capture::{
+        clock::now_ns,
+        discover::{Discovery, Loaded},
+        memory::{Memory, ProcessMemory},
+        probes::{MapValue, TorchWatches, attach::Links},
+        sink::Sink,
+    },
+    model::{
+        Pid,
+        event::{ProcessChange, What},
+        torch::{Occasion, TorchCoverage, TorchReading},
+    },
+};
+use allocator::{Allocator, Backend};
+
+/// An allocator in none of the known places is searched for on one poll in this many.
+const SEARCH_EVERY: u64 = 5;
+
+enum State {
+    /// The library has yet to choose its allocator.
+    Loading,
+    /// A forked process with counters in use, which may be only a stale copy of its parent's.
+    Inherited,
+    Followed(Allocator),
+    Unreadable,
+}
+
+struct Process {
+    /// The address of the library's pointer to its allocator.
+    pointer: u64,
+    sees_resets: bool,
+    state: State,
+    exit_links: Option<Links>,
+}
+
+pub struct TorchSensor {
+    processes: BTreeMap<Pid, Process>,
+    watches: Option<TorchWatches>,
+    polls: u64,
+}
+
+impl TorchSensor {
+    pub fn new(watches: Option<TorchWatches>) -> Self {
+        Self { processes: BTreeMap::new(), watches, polls: 0 }
+    }
+
+    pub fn knows(&self, pid: Pid) -> bool {
+        self.processes.contains_key(&pid)
+    }
+
+    pub fn is_waiting_for_a_library(&self) -> bool {
+        self.processes.values().any(|process| matches!(process.state, State::Loading))
+    }
+
+    /// Starts following a process that has loaded PyTorch's CUDA library.
+    pub fn add(&mut self, library: &Loaded, discovery: &mut Discovery, sink: &Sink) {
+        let pid = library.mapping.pid;
+        let Some(pointer) = library.library.torch_allocator.and_then(|linked| library.address(linked)) else {
+            return;
+        };
+        if self.knows(pid) {
+            return;
+        }
+        let sees_resets = matches!(discovery.probe(library), Some(Ok(_)));
+        sink.process(
+            pid,
+            ProcessChange::Versions { python: None, torch: super::host::torch_version(library) },
+        );
+        sink.process(
+            pid,
+            ProcessChange::Torch(TorchCoverage::Followed { sees_resets: false, was_running: false }),
+        );
+        self.processes.insert(pid, Process { pointer, sees_resets, state: State::Loading, exit_links: None });
+        self.advance(pid, discovery, sink);
+    }
+
+    pub fn remove(&mut self, pid: Pid) {
+        if let Some(links) = self.processes.remove(&pid).and_then(|process| process.exit_links) {
+            // Removal waits on the kernel for some 50 ms, in which a library could load unprobed.
+            let _ = std::thread::Builder::new().spawn(move || links.detach());
+        }
+    }
+
+    pub fn take_links(&mut self) -> Links {
+        let mut links = Links::default();
+        self.processes
+            .values_mut()
+            .filter_map(|process| process.exit_links.take())
+            .for_each(|own| links.extend(own));
+        links
+    }
+
+    /// Moves a process on to being followed, once its allocator is chosen and is its own.
+    pub fn advance(&mut self, pid: Pid, discovery: &mut Discovery, sink: &Sink) {
+        let Some(process) = self.processes.get_mut(&pid) else { return };
+        let memory = ProcessMemory(pid);
+        let has_own_gpu = || sink.read(|ledger| ledger.uses_gpu(pid));
+        match &process.state {
+            State::Followed(allocator)
+                if memory.read(process.pointer).is_none_or(|object: u64| object == allocator.object) =>
+            {
+                return;
+            }
+            State::Inherited if !has_own_gpu() => return,
+            State::Unreadable => return,
+            _ => {}
+        }
+        let mut allocator = match Backend::at(&memory, process.pointer) {
+            Backend::Native(allocator) => allocator,
+            Backend::Unset if memory.read::<u8>(process.pointer).is_some() || !is_forbidden() => return,
+            Backend::Unset => {
+                return process.give_up(
+                    pid,
+                    "reading PyTorch's counters needs root, or the right to ptrace the job",
+                    sink,
+                );
+            }
+            Backend::Other(reason) => return process.give_up(pid, reason, sink),
+        };
+        let was_running =
+            allocator.read(&memory, true).is_some_and(|(devices, is_whole)| !devices.is_empty() || !is_whole);
+        if was_running && stat(pid).is_none_or(|stat| has_not_exec_since_fork(&stat)) && !has_own_gpu() {
+            process.state = State::Inherited;
+            return;
+        }
+        let is_watched = self
+            .watches
+            .as_mut()
+            .is_some_and(|watches| watches.insert(pid, MapValue(allocator.watch()), 0).is_ok());
+        if is_watched && process.exit_links.is_none() {
+            let libraries = discovery.libraries_of(pid);
+            process.exit_links = discovery
+                .probe_exits(pid, &libraries)
+                .inspect_err(|error| log::debug!("exits of {pid}: {error:#}"))
+                .ok();
+        }
+        let sees_resets = process.sees_resets && is_watched;
+        sink.process(pid, ProcessChange::Torch(TorchCoverage::Followed { sees_resets, was_running }));
+        process.state = State::Followed(allocator);
+    }
+
+    pub fn advance_all(&mut self, discovery: &mut Discovery, sink: &Sink) {
+        for pid in self.processes.keys().copied().collect::<Vec<_>>() {
+            self.advance(pid, discovery, sink);
+        }
+    }
+
+    /// Reads every process at once, so that their sum is of one moment.
+    pub fn poll(&mut self, occasion: Occasion, sink: &Sink) {
+        let may_search = occasion == Occasion::End || self.polls.is_multiple_of(SEARCH_EVERY);
+        self.polls += 1;
+        let began_ns = now_ns();
+        let mut readings = Vec::new();
+        for (&pid, process) in &mut self.processes {
+            let State::Followed(allocator) = &mut process.state else { continue };
+            let before = allocator.watch();
+            let Some((devices, is_whole)) = allocator.read(&ProcessMemory(pid), may_search) else { continue };
+            readings.push(TorchReading { pid, occasion, is_whole, devices });
+            let watch = allocator.watch();
+            if let Some(watches) = &mut self.watches
+                && (watch.vectors, watch.in_use_offset) != (before.vectors, before.in_use_offset)
+            {
+                // Only if it is still there: the kernel removes it as the process ends.
+                let _ = watches.insert(pid, MapValue(watch), aya_obj::generated::BPF_EXIST.into());
+            }
+        }
+        if !readings.is_empty() {
+            sink.submit(What::Torch { began_ns, readings });
+        }
+    }
+}
+
+impl Process {
+    fn give_up(&mut self, pid: Pid, reason: &str, sink: &Sink) {
+        self.state = State::Unreadable;
+        sink.process(pid, ProcessChange::Torch(TorchCoverage::Unreadable { reason: reason.to_owned() }));
+    }
+}
+
+/// Whether the read that has just failed was refused, rather than of memory not yet mapped.
+fn is_forbidden() -> bool {
+    std::io::Error::last_os_error().kind() == std::io::ErrorKind::PermissionDenied
+}

@@ -1,0 +1,74 @@
+//! Where every source's events meet, in order of time.
+
+use parking_lot::Mutex;
+
+use super::{clock::now_ns, probes::ring::Ring};
+use crate::{
+    ledger::Ledger,
+    model::{
+        Pid,
+        event::{Event, ProcessChange, What},
+        host::Source,
+    },
+};
+
+/// The lock is held only to apply events, never across a call to a driver or a traced process.
+#[derive(Default)]
+pub struct Sink(Mutex<Inner>);
+
+#[derive(Default)]
+struct Inner {
+    ledger: Ledger,
+    ring: Option<Ring>,
+    is_closed: bool,
+}
+
+impl Inner {
+    fn catch_up(&mut self, until_ns: u64) {
+        if let Some(ring) = &mut self.ring {
+            ring.drain(until_ns, |event| self.ledger.apply(event));
+        }
+    }
+}
+
+impl Sink {
+    pub fn connect(&self, ring: Ring) {
+        self.0.lock().ring = Some(ring);
+    }
+
+    /// Stamps an event and applies it after all that the kernel has recorded before it.
+    pub fn submit(&self, what: What) {
+        let at_ns = now_ns();
+        let mut inner = self.0.lock();
+        if !inner.is_closed {
+            inner.catch_up(at_ns);
+            inner.is_closed = matches!(what, What::Ended { .. });
+            inner.ledger.apply(Event { at_ns, what });
+        }
+    }
+
+    pub fn process(&self, pid: Pid, change: ProcessChange) {
+        self.submit(What::Process { pid, change });
+    }
+
+    pub fn source(&self, source: Source, problem: Option<String>) {
+        self.submit(What::Source { source, problem });
+    }
+
+    /// Reads the ledger, once it is up to date with the kernel.
+    pub fn read<T>(&self, read: impl FnOnce(&Ledger) -> T) -> T {
+        let mut inner = self.0.lock();
+        if !inner.is_closed {
+            inner.catch_up(now_ns());
+        }
+        read(&inner.ledger)
+    }
+
+    /// The live processes, parents before their children.
+    pub fn live_pids(&self) -> Vec<Pid> {
+        let mut live: Vec<_> = self
+            .read(|ledger| ledger.tree.live.iter().map(|(pid, live)| (live.process.serial, *pid)).collect());
+        live.sort_unstable();
+        live.into_iter().map(|(_, pid)| pid).collect()
+    }
+}

@@ -1,0 +1,48 @@
+//! Reads the command line, runs one verb, and chooses the exit status.
+
+mod arguments;
+mod attached;
+mod doctor;
+mod output_file;
+mod outputs;
+mod trace;
+
+use std::{fmt::Display, io::Write, process::ExitCode};
+
+use clap::Parser;
+
+use crate::{capture::launch::LaunchError, render::printable};
+use arguments::{Arguments, Verb};
+
+/// As `env` and `timeout` have it, so that it is not taken for the command's own.
+const OWN_FAILURE: u8 = 125;
+
+pub fn main() -> ExitCode {
+    let arguments = match Arguments::try_parse() {
+        Ok(arguments) => arguments,
+        Err(refusal) => {
+            let _ = refusal.print();
+            return ExitCode::from(if refusal.use_stderr() { OWN_FAILURE } else { 0 });
+        }
+    };
+    if arguments.verbose {
+        env_logger::Builder::new().parse_filters("warn,gputrace=debug,tracer_ebpf=debug").init();
+    }
+    let outcome = match arguments.verb {
+        Some(Verb::Doctor) => doctor::run(),
+        None => trace::run(&arguments.trace),
+    };
+    let status = outcome.unwrap_or_else(|error| {
+        say(format_args!("{error:#}"));
+        error.downcast_ref().map_or(OWN_FAILURE, |error: &LaunchError| error.exit_code)
+    });
+    let _ = std::io::stdout().flush();
+    // SAFETY: it has no precondition. Exit handlers are skipped because a vendor library's would
+    // wait for a thread that hangs inside it.
+    unsafe { libc::_exit(status.into()) }
+}
+
+/// A line on standard error. A closed terminal must not stop the reports from being written.
+fn say(message: impl Display) {
+    let _ = writeln!(std::io::stderr(), "gputrace: {}", printable(&message.to_string()));
+}

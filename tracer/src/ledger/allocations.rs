@@ -1,0 +1,128 @@
+//! One process's live allocations, and the rules for when each one's memory goes.
+
+use std::collections::BTreeMap;
+
+use rustc_hash::FxHashMap;
+
+use crate::model::call::MemoryKind;
+
+/// Some memory, and the account that it is charged to.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Block {
+    pub bytes: u64,
+    pub kind: MemoryKind,
+    pub account: u32,
+}
+
+/// Memory from the virtual-memory allocator. It lives while it has a handle or a mapping.
+struct Physical {
+    block: Block,
+    handles: u32,
+    mappings: u32,
+}
+
+/// Handle values are reused while the old memory is still mapped, so each creation has a serial.
+type Serial = u64;
+
+#[derive(Default)]
+pub struct Allocations {
+    by_address: FxHashMap<u64, Block>,
+    /// Kept apart, since the job may register a range that the driver allocated.
+    registered: FxHashMap<u64, Block>,
+    physical: FxHashMap<Serial, Physical>,
+    handles: FxHashMap<u64, Serial>,
+    /// Start address to length and memory. Imported memory is another process's, and has none.
+    mappings: BTreeMap<u64, (u64, Option<Serial>)>,
+    last_serial: Serial,
+}
+
+/// The address or handle was not one that the table holds.
+pub struct Unknown;
+
+impl Allocations {
+    /// Returns the block that was at this address, whose free must have been missed.
+    pub fn allocate(&mut self, address: u64, block: Block) -> Option<Block> {
+        self.by_address.insert(address, block)
+    }
+
+    pub fn free(&mut self, address: u64) -> Result<Block, Unknown> {
+        self.by_address.remove(&address).ok_or(Unknown)
+    }
+
+    pub fn register(&mut self, address: u64, block: Block) -> Option<Block> {
+        self.registered.insert(address, block)
+    }
+
+    pub fn unregister(&mut self, address: u64) -> Option<Block> {
+        self.registered.remove(&address)
+    }
+
+    /// Frees what a destroyed context takes with it, which leaves out virtual memory.
+    pub fn free_account(&mut self, account: u32) -> Vec<Block> {
+        [&mut self.by_address, &mut self.registered]
+            .into_iter()
+            .flat_map(|table| table.extract_if(|_, block| block.account == account))
+            .map(|(_, block)| block)
+            .collect()
+    }
+
+    pub fn create(&mut self, handle: u64, block: Block) {
+        self.last_serial += 1;
+        self.physical.insert(self.last_serial, Physical { block, handles: 1, mappings: 0 });
+        self.handles.insert(handle, self.last_serial);
+    }
+
+    pub fn map(&mut self, address: u64, bytes: u64, handle: u64) {
+        let serial = self.handles.get(&handle).copied();
+        if let Some(physical) = serial.and_then(|serial| self.physical.get_mut(&serial)) {
+            physical.mappings += 1;
+        }
+        self.mappings.insert(address, (bytes, serial));
+    }
+
+    pub fn retain(&mut self, address: u64, handle: u64) {
+        if let Some((start, &(bytes, Some(serial)))) = self.mappings.range(..=address).next_back()
+            && address - start < bytes
+            && let Some(physical) = self.physical.get_mut(&serial)
+        {
+            physical.handles += 1;
+            self.handles.insert(handle, serial);
+        }
+    }
+
+    pub fn release(&mut self, handle: u64) -> Result<Option<Block>, Unknown> {
+        let serial = *self.handles.get(&handle).ok_or(Unknown)?;
+        let physical = self.physical.get_mut(&serial).ok_or(Unknown)?;
+        physical.handles -= 1;
+        if physical.handles == 0 {
+            self.handles.remove(&handle);
+        }
+        Ok(self.collect(serial))
+    }
+
+    /// Returns the memory that went, and whether the table knew the whole range.
+    pub fn unmap(&mut self, address: u64, bytes: u64) -> (Vec<Block>, bool) {
+        let range = address..address.saturating_add(bytes);
+        let removed: Vec<_> =
+            self.mappings.extract_if(range, |_, _| true).map(|(_, mapping)| mapping).collect();
+        let mut freed = Vec::new();
+        let mut known_bytes = 0_u64;
+        for (mapped_bytes, serial) in removed {
+            let Some(serial) = serial else { continue };
+            known_bytes = known_bytes.saturating_add(mapped_bytes);
+            if let Some(physical) = self.physical.get_mut(&serial) {
+                physical.mappings -= 1;
+            }
+            freed.extend(self.collect(serial));
+        }
+        (freed, known_bytes >= bytes)
+    }
+
+    fn collect(&mut self, serial: Serial) -> Option<Block> {
+        let physical = self.physical.get(&serial)?;
+        if physical.handles > 0 || physical.mappings > 0 {
+            return None;
+        }
+        self.physical.remove(&serial).map(|physical| physical.block)
+    }
+}

@@ -1,0 +1,70 @@
+//! A level, its peak, and any reason to doubt that peak.
+
+use std::sync::Arc;
+
+use crate::model::figure::Quality;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Peak {
+    pub bytes: u64,
+    /// None if it came before tracing began.
+    pub at_ns: Option<u64>,
+}
+
+impl Peak {
+    pub fn new(bytes: u64, at_ns: u64) -> Self {
+        Self { bytes, at_ns: Some(at_ns) }
+    }
+
+    /// Keeps the higher, and of equals the first.
+    pub fn offer_to(self, highest: &mut Option<Self>) {
+        if highest.is_none_or(|highest| self.bytes > highest.bytes) {
+            *highest = Some(self);
+        }
+    }
+}
+
+/// The best quality that a figure can still have, and why.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Doubt {
+    pub quality: Quality,
+    pub reason: Arc<str>,
+}
+
+impl Doubt {
+    pub fn new(quality: Quality, reason: impl Into<Arc<str>>) -> Self {
+        Self { quality, reason: reason.into() }
+    }
+
+    /// Keeps the graver, and of equals the first.
+    pub fn offer_to(&self, gravest: &mut Option<Self>) {
+        if gravest.as_ref().is_none_or(|gravest| self.quality > gravest.quality) {
+            *gravest = Some(self.clone());
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Gauge {
+    pub bytes: Option<u64>,
+    pub peak: Option<Peak>,
+    pub doubt: Option<Doubt>,
+    /// For PyTorch's counters, the sum of each process's peak on each device.
+    pub sum_of_peaks_bytes: u64,
+}
+
+impl Gauge {
+    pub fn set(&mut self, bytes: u64, at_ns: u64) {
+        self.bytes = Some(bytes);
+        self.saw(Peak::new(bytes, at_ns));
+    }
+
+    /// Notes a level that was reached, though it may not be the present one.
+    pub fn saw(&mut self, peak: Peak) {
+        peak.offer_to(&mut self.peak);
+    }
+
+    pub fn peak_bytes(&self) -> u64 {
+        self.peak.map_or(0, |peak| peak.bytes)
+    }
+}

@@ -1,0 +1,211 @@
+//! Applies traced calls to a process's accounts.
+
+use super::{GpuProcess, Sight};
+use crate::{
+    ledger::{
+        allocations::{Block, Unknown},
+        contexts::Place,
+        devices::{DeviceId, Totals, UNKNOWN_DEVICE},
+        gauge::{Doubt, Peak},
+    },
+    model::{
+        ThreadKey,
+        call::{Call, ContextCall, Failure, MemoryKind},
+        figure::Quality,
+    },
+};
+
+/// Far more than any device holds, and small enough that no sum overflows.
+const MAX_BLOCK_BYTES: u64 = 1 << 44;
+
+impl GpuProcess {
+    /// Says whether the process's usage may have changed.
+    pub fn apply(
+        &mut self,
+        thread: ThreadKey,
+        call: &Call,
+        entered_ns: u64,
+        at_ns: u64,
+        totals: &mut Totals,
+    ) -> bool {
+        // The runtime takes these before it loads the driver.
+        let proves_nothing = matches!(
+            call,
+            Call::Fail(_) | Call::Free { address: 0 } | Call::Context(ContextCall::SetDevice { .. })
+        );
+        if self.began_by_initialising.is_none() && !proves_nothing {
+            self.note_first_call(*call == Call::Initialise);
+        }
+        let window = Window { entered_ns, at_ns };
+        match *call {
+            Call::Allocate { kind, address, bytes } => {
+                let block = self.block(kind, bytes, self.contexts.current(thread), totals);
+                if let Some(missed) = self.allocations.allocate(address, block) {
+                    self.shrink(missed, at_ns);
+                }
+                self.grow(block, window);
+                self.torch.grew_virtually = false;
+            }
+            Call::Free { address: 0 } => return false,
+            Call::Free { address } => match self.allocations.free(address) {
+                Ok(block) => self.shrink(block, at_ns),
+                Err(Unknown) => return self.free_unknown(at_ns),
+            },
+            Call::Register { address, bytes } => {
+                let block = self.block(MemoryKind::Pinned, bytes, self.contexts.current(thread), totals);
+                if let Some(missed) = self.allocations.register(address, block) {
+                    self.shrink(missed, at_ns);
+                }
+                self.grow(block, window);
+            }
+            Call::Unregister { address } => {
+                if let Some(block) = self.allocations.unregister(address) {
+                    self.shrink(block, at_ns);
+                }
+            }
+            Call::Create { handle, bytes, ordinal } => {
+                let block = match ordinal {
+                    Some(ordinal) => self.block(MemoryKind::Device, bytes, Place::Ordinal(ordinal), totals),
+                    None => self.block(MemoryKind::Pinned, bytes, self.contexts.current(thread), totals),
+                };
+                self.allocations.create(handle, block);
+                self.grow(block, window);
+                self.torch.grew_virtually = true;
+            }
+            Call::Map { address, bytes, handle } => self.allocations.map(address, bytes, handle),
+            Call::Retain { address, handle } => self.allocations.retain(address, handle),
+            Call::Release { handle } => match self.allocations.release(handle) {
+                Ok(Some(block)) => self.shrink(block, at_ns),
+                Ok(None) => return false,
+                Err(Unknown) => return self.free_unknown(at_ns),
+            },
+            Call::Unmap { address, bytes } => {
+                let (freed, was_known) = self.allocations.unmap(address, bytes);
+                freed.into_iter().for_each(|block| self.shrink(block, at_ns));
+                if !was_known {
+                    self.free_unknown(at_ns);
+                }
+            }
+            Call::Context(call) => return self.apply_context(thread, call, at_ns, totals),
+            Call::Identify { ordinal, ref uuid } => {
+                self.evidence.identify(ordinal, totals.by_uuid(uuid));
+                self.place_accounts(totals);
+            }
+            Call::Unmodelled { ref function } if self.doubt.is_none() => {
+                let reason = format!("the job called {function}, whose memory is not followed");
+                self.doubt = Some(Doubt::new(Quality::Partial, reason));
+            }
+            Call::Initialise | Call::Fail(_) | Call::Unmodelled { .. } => return false,
+        }
+        true
+    }
+
+    pub fn forget_thread(&mut self, thread: ThreadKey) {
+        self.contexts.forget_thread(thread);
+        for account in &mut self.accounts {
+            if account.place == Some(Place::Thread(thread))
+                && account.device_bytes + account.managed_bytes == 0
+            {
+                account.place = None;
+            }
+        }
+    }
+
+    /// The device on which an allocation was refused.
+    pub fn device_of(&mut self, failure: &Failure, thread: ThreadKey, totals: &mut Totals) -> DeviceId {
+        if failure.kind == MemoryKind::Pinned {
+            return UNKNOWN_DEVICE;
+        }
+        let place = failure.ordinal.map_or_else(|| self.contexts.current(thread), Place::Ordinal);
+        let account = self.account(place, totals);
+        self.accounts[account].device
+    }
+
+    fn apply_context(
+        &mut self,
+        thread: ThreadKey,
+        call: ContextCall,
+        at_ns: u64,
+        totals: &mut Totals,
+    ) -> bool {
+        let destroyed = self.contexts.apply(thread, call, self.sight == Sight::Whole);
+        if let ContextCall::RetainPrimary { context, ordinal } | ContextCall::Create { context, ordinal } =
+            call
+        {
+            self.evidence.may_have_new_device = true;
+            let account = self.account(Place::Context(context), totals);
+            self.accounts[account].ordinal = Some(ordinal);
+            self.place_accounts(totals);
+            return true;
+        }
+        let Some(context) = destroyed else { return false };
+        self.changed_ns = at_ns;
+        if let Some(position) =
+            self.accounts.iter().position(|account| account.place == Some(Place::Context(context)))
+        {
+            for block in self.allocations.free_account(position as u32) {
+                self.shrink(block, at_ns);
+            }
+            self.accounts[position].place = None;
+        }
+        // The context's own memory went too, and only the driver knows how much that was.
+        self.charges.expire(at_ns);
+        self.free_unknown(at_ns);
+        true
+    }
+
+    fn block(&mut self, kind: MemoryKind, bytes: u64, place: Place, totals: &mut Totals) -> Block {
+        Block { bytes: bytes.min(MAX_BLOCK_BYTES), kind, account: self.account(place, totals) as u32 }
+    }
+
+    fn grow(&mut self, block: Block, window: Window) {
+        let bytes = block.bytes as i64;
+        self.adjust(block, bytes, window.at_ns);
+        if block.kind != MemoryKind::Device {
+            return;
+        }
+        let account = &mut self.accounts[block.account as usize];
+        account.recent_growth_bytes = account.recent_growth_bytes.saturating_add(bytes);
+        if account.device == UNKNOWN_DEVICE {
+            Peak::new(account.device_bytes as u64, window.at_ns).offer_to(&mut account.unplaced_peak);
+        }
+        self.charges.note_growth(account, bytes, window.entered_ns);
+    }
+
+    fn shrink(&mut self, block: Block, at_ns: u64) {
+        self.adjust(block, -(block.bytes as i64), at_ns);
+        if block.kind == MemoryKind::Device {
+            self.charges.note_free(block.account as usize, block.bytes as i64, at_ns);
+        }
+    }
+
+    fn adjust(&mut self, block: Block, change_bytes: i64, at_ns: u64) {
+        let account = &mut self.accounts[block.account as usize];
+        match block.kind {
+            MemoryKind::Managed => account.managed_bytes += change_bytes,
+            MemoryKind::Pinned => self.pinned_bytes += change_bytes,
+            MemoryKind::Device => {
+                account.device_bytes += change_bytes;
+                self.changed_ns = at_ns;
+                self.torch.mark_stale(account.ordinal);
+            }
+        }
+    }
+
+    /// With every call seen, an unknown address is a mistake or an import, and frees nothing.
+    fn free_unknown(&mut self, at_ns: u64) -> bool {
+        if self.sight != Sight::Late {
+            return false;
+        }
+        self.unknown_free_ns = Some(at_ns);
+        self.changed_ns = at_ns;
+        self.torch.mark_stale(None);
+        true
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Window {
+    entered_ns: u64,
+    at_ns: u64,
+}

@@ -1,0 +1,141 @@
+//! What the driver charges to a process, and how that figure is carried between polls.
+//!
+//! The carried figure is the last reading plus the traced changes that the reading does not
+//! cover. Where a call may or may not be in a reading, it is assumed to be: that can only make the
+//! figure too low, which a sampled figure may be, and never too high.
+
+use super::{Account, GpuProcess, Sight};
+use crate::{
+    ledger::{
+        devices::{DeviceId, Totals},
+        gauge::Peak,
+        scope::Gauges,
+    },
+    model::figure::Metric,
+};
+
+/// A free is seen as it starts, and may wait for the device. With no earlier reading to compare
+/// with, a first reading this soon after one is not carried.
+const FREE_SETTLES_NS: u64 = 50_000_000;
+
+#[derive(Clone, Copy)]
+struct Free {
+    account: usize,
+    bytes: i64,
+    at_ns: u64,
+}
+
+#[derive(Default)]
+pub struct Charges {
+    /// The last usable reading. A device that lists the process without a figure has none.
+    readings: Vec<(DeviceId, Option<i64>)>,
+    began_ns: u64,
+    ended_ns: u64,
+    /// Readings from before this no longer hold.
+    expired_ns: u64,
+    /// How far the last reading exceeded the figure carried up to it.
+    surprise_bytes: i64,
+    /// The latest call, if it was a free.
+    last_free: Option<Free>,
+    /// What the peak would have been had the first reading's overhead been known from the start.
+    pub likely_peak_bytes: Option<u64>,
+    pub was_refused: bool,
+}
+
+impl Charges {
+    pub fn reading(
+        &self,
+        is_counted: impl Fn(DeviceId) -> bool,
+        unknown_free_ns: Option<u64>,
+    ) -> Option<i64> {
+        if self.has_expired(unknown_free_ns) {
+            return None;
+        }
+        self.readings
+            .iter()
+            .filter(|(device, _)| is_counted(*device))
+            .filter_map(|(_, bytes)| *bytes)
+            .reduce(|a, b| a + b)
+    }
+
+    pub fn has_expired(&self, unknown_free_ns: Option<u64>) -> bool {
+        self.began_ns < self.expired_ns.max(unknown_free_ns.unwrap_or(0))
+    }
+
+    pub fn devices(&self) -> impl Iterator<Item = DeviceId> {
+        self.readings.iter().map(|(device, _)| *device)
+    }
+
+    pub fn is_after(&self, at_ns: u64) -> bool {
+        self.began_ns >= at_ns
+    }
+
+    pub fn expire(&mut self, at_ns: u64) {
+        self.expired_ns = at_ns;
+    }
+
+    pub(super) fn note_growth(&mut self, account: &mut Account, bytes: i64, entered_ns: u64) {
+        self.last_free = None;
+        if entered_ns < self.ended_ns {
+            let covered_bytes = bytes.min(self.surprise_bytes);
+            account.polled_bytes += covered_bytes;
+            self.surprise_bytes -= covered_bytes;
+        }
+    }
+
+    pub fn note_free(&mut self, account: usize, bytes: i64, at_ns: u64) {
+        // One unmap can free several blocks.
+        let earlier_bytes = self.last_free.filter(|free| free.at_ns == at_ns).map_or(0, |free| free.bytes);
+        self.last_free = Some(Free { account, bytes: earlier_bytes + bytes, at_ns });
+    }
+}
+
+impl GpuProcess {
+    /// Takes the driver's figures for each device that lists the process.
+    pub fn charge(
+        &mut self,
+        readings: Vec<(DeviceId, Option<i64>)>,
+        began_ns: u64,
+        at_ns: u64,
+        own: &mut Gauges,
+        totals: &mut Totals,
+    ) {
+        // Whatever else is made of them, these levels were reached.
+        for &(device, bytes) in &readings {
+            self.charges.was_refused |= bytes.is_none();
+            for gauge in totals.enclosing(own, device, Metric::GpuProcess) {
+                gauge.saw(Peak::new(bytes.unwrap_or(0) as u64, at_ns));
+            }
+        }
+        if matches!(self.sight, Sight::MaybeLate | Sight::LikelyLate) {
+            self.sight = if readings.is_empty() { Sight::MaybeLate } else { Sight::Late };
+        }
+        if self.changed_ns >= began_ns {
+            return;
+        }
+        let total_bytes: i64 = readings.iter().filter_map(|(_, bytes)| *bytes).sum();
+        let before = self.usage(None);
+        let surprise_bytes = (total_bytes - before.charged_bytes).max(0);
+        let maybe_unfinished = self.charges.last_free.filter(|free| free.bytes <= surprise_bytes);
+        let is_first = before.charged_processes == 0;
+        if is_first && maybe_unfinished.is_some_and(|free| began_ns - free.at_ns < FREE_SETTLES_NS) {
+            return;
+        }
+        for account in &mut self.accounts {
+            account.polled_bytes = account.device_bytes;
+        }
+        self.charges.last_free = maybe_unfinished.filter(|_| !is_first);
+        if let Some(free) = self.charges.last_free {
+            self.accounts[free.account].polled_bytes += free.bytes;
+        }
+        if self.charges.likely_peak_bytes.is_none() && total_bytes > 0 {
+            let overhead_bytes = (total_bytes - before.allocations_bytes).max(0) as u64;
+            self.charges.likely_peak_bytes = Some(own[Metric::GpuAllocations].peak_bytes() + overhead_bytes);
+        }
+        self.charges.readings = readings;
+        self.charges.surprise_bytes = surprise_bytes;
+        (self.charges.began_ns, self.charges.ended_ns) = (began_ns, at_ns);
+        self.evidence.may_have_new_device = false;
+        self.place_accounts(totals);
+    }
+}

@@ -1,0 +1,123 @@
+//! The gauges of one thing that has peaks: the tree, a device or a process.
+
+use std::ops::{Index, IndexMut};
+
+use super::{
+    gauge::{Doubt, Gauge, Peak},
+    make_up::MakeUp,
+};
+use crate::model::figure::Metric;
+
+macro_rules! usage {
+    ($($(#[$doc:meta])* $field:ident,)*) => {
+        /// What one process holds on the GPU side now, in terms that can be summed over processes.
+        #[derive(Clone, Copy, Debug, Default, PartialEq)]
+        pub struct Usage {
+            $($(#[$doc])* pub $field: i64,)*
+        }
+
+        impl Usage {
+            /// Replaces one contribution to a sum with another.
+            pub fn exchange(&mut self, old: &Self, new: &Self) {
+                $(self.$field += new.$field - old.$field;)*
+            }
+        }
+    };
+}
+
+usage! {
+    tensors_bytes,
+    /// The most that tensors are known to have held since the other figures last changed.
+    tensors_high_bytes,
+    reserved_bytes,
+    allocations_bytes,
+    /// The larger of `allocations_bytes` and `reserved_bytes`.
+    footprint_bytes,
+    /// The driver's last figure, carried forward by the traced changes.
+    charged_bytes,
+    managed_bytes,
+    pinned_bytes,
+    /// How many of PyTorch's per-device allocators are counted.
+    torch_allocators,
+    /// How many of those have not been read since the driver's total last changed.
+    stale_allocators,
+    /// How many processes hold memory that the probes did not see them take.
+    blind_processes,
+    /// How many processes have a figure from the driver.
+    charged_processes,
+    /// How many have changed in a way that only the driver can size.
+    uncharged_processes,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Gauges([Gauge; Metric::ALL.len()]);
+
+impl Index<Metric> for Gauges {
+    type Output = Gauge;
+
+    fn index(&self, metric: Metric) -> &Gauge {
+        &self.0[metric as usize]
+    }
+}
+
+impl IndexMut<Metric> for Gauges {
+    fn index_mut(&mut self, metric: Metric) -> &mut Gauge {
+        &mut self.0[metric as usize]
+    }
+}
+
+impl Gauges {
+    pub fn doubt(&mut self, metrics: &[Metric], doubt: &Doubt) {
+        for &metric in metrics {
+            doubt.offer_to(&mut self[metric].doubt);
+        }
+    }
+
+    /// Takes the levels from `usage`. PyTorch's are only the latest readings, which need not
+    /// be of one moment, so they set no peak.
+    pub fn follow(&mut self, usage: &Usage, at_ns: u64) {
+        let level = |bytes: i64| bytes.max(0) as u64;
+        self[Metric::GpuAllocations].set(level(usage.allocations_bytes), at_ns);
+        self[Metric::GpuProcess].set(level(usage.charged_bytes), at_ns);
+        self[Metric::GpuManaged].set(level(usage.managed_bytes), at_ns);
+        self[Metric::HostPinned].set(level(usage.pinned_bytes), at_ns);
+        self[Metric::TorchAllocated].bytes = Some(level(usage.tensors_bytes));
+        self[Metric::TorchReserved].bytes = Some(level(usage.reserved_bytes));
+    }
+}
+
+/// The tree, or the tree's share of one device.
+#[derive(Clone, Debug, Default)]
+pub struct Scope {
+    pub usage: Usage,
+    pub gauges: Gauges,
+    pub make_up: Option<MakeUp>,
+    has_changed: bool,
+}
+
+impl Scope {
+    pub fn exchange(&mut self, old: &Usage, new: &Usage) {
+        if old != new {
+            self.usage.exchange(old, new);
+            self.has_changed = true;
+        }
+    }
+
+    /// Counts the sums as a level that was reached. Called once every change of one moment is in.
+    pub fn settle(&mut self, at_ns: u64) {
+        if std::mem::take(&mut self.has_changed) {
+            self.gauges.follow(&self.usage, at_ns);
+            // The card held at least what the job did, even between two polls.
+            if let Some(peak @ Peak { bytes: 1.., .. }) = self.gauges[Metric::GpuProcess].peak {
+                self.gauges[Metric::GpuDevice].saw(peak);
+            }
+            MakeUp::offer(&mut self.make_up, &self.usage, at_ns);
+        }
+    }
+
+    pub fn was_used(&self) -> bool {
+        [Metric::GpuProcess, Metric::GpuAllocations, Metric::GpuManaged, Metric::TorchReserved]
+            .iter()
+            .any(|&metric| self.gauges[metric].peak_bytes() > 0)
+    }
+}

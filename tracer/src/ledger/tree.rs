@@ -1,0 +1,84 @@
+//! The processes of the job: those that live, and a bounded record of those that have ended.
+
+use rustc_hash::FxHashMap;
+
+use super::{gpu::GpuProcess, scope::Gauges};
+use crate::model::{Pid, event::Program, figure::Metric};
+
+/// Past twice this many ended processes, only this many are kept: the largest.
+const ENDED_KEPT: usize = 10_000;
+
+#[derive(Clone, Debug)]
+pub struct Process {
+    pub pid: Pid,
+    pub parent: Pid,
+    pub program: Program,
+    /// Its place in the order of starting, which a pid does not give.
+    pub serial: u64,
+    pub started_ns: u64,
+    pub ended_ns: Option<u64>,
+    pub gauges: Gauges,
+    /// The kernel's high-water mark when it was first read.
+    pub first_high_water_bytes: Option<u64>,
+}
+
+pub struct LiveProcess {
+    pub process: Process,
+    /// Made when it is first needed, which for most processes is never.
+    pub gpu: Option<Box<GpuProcess>>,
+}
+
+#[derive(Default)]
+pub struct Tree {
+    pub live: FxHashMap<Pid, LiveProcess>,
+    pub ended: Vec<Process>,
+    /// Where in `ended` each pid's latest process is. Its last figure comes after its exit.
+    ended_positions: FxHashMap<Pid, usize>,
+    pub started: u64,
+    pub most_at_once: usize,
+}
+
+impl Tree {
+    pub fn start(&mut self, pid: Pid, parent: Pid, name: String, at_ns: u64) {
+        let script = self.live.get(&parent).and_then(|parent| parent.process.program.script.clone());
+        let process = Process {
+            pid,
+            parent,
+            program: Program { name, script },
+            serial: self.started,
+            started_ns: at_ns,
+            ended_ns: None,
+            gauges: Gauges::default(),
+            first_high_water_bytes: None,
+        };
+        self.live.insert(pid, LiveProcess { process, gpu: None });
+        self.started += 1;
+        self.most_at_once = self.most_at_once.max(self.live.len());
+    }
+
+    pub fn bury(&mut self, process: Process) {
+        if self.ended.len() >= 2 * ENDED_KEPT {
+            self.ended.sort_by_cached_key(|process| {
+                let size =
+                    [Metric::GpuProcess, Metric::HostRss].map(|metric| process.gauges[metric].peak_bytes());
+                std::cmp::Reverse(size)
+            });
+            self.ended.truncate(ENDED_KEPT);
+            self.ended_positions.clear();
+        }
+        self.ended_positions.insert(process.pid, self.ended.len());
+        self.ended.push(process);
+    }
+
+    /// The process that has this pid, or else the last one that had it.
+    pub fn latest(&mut self, pid: Pid) -> Option<&mut Process> {
+        match self.live.get_mut(&pid) {
+            Some(live) => Some(&mut live.process),
+            None => self.ended.get_mut(*self.ended_positions.get(&pid)?),
+        }
+    }
+
+    pub fn has_ended(&self, pid: Pid) -> bool {
+        !self.live.contains_key(&pid) && self.ended_positions.contains_key(&pid)
+    }
+}

@@ -1,0 +1,5 @@
+//! The `gputrace` command.
+
+fn main() -> std::process::ExitCode {
+    gputrace::cli::main()
+}

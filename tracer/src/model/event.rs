@@ -1,0 +1,172 @@
+//! Everything that gputrace learns, as one stream. A report depends on nothing else.
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Pid, ThreadKey,
+    call::Call,
+    host::{Device, DeviceMemory, Host, Source},
+    torch::{TorchCoverage, TorchReading},
+};
+
+/// Times are nanoseconds on one monotonic clock.
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub struct Event {
+    pub at_ns: u64,
+    pub what: What,
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum What {
+    Began(Box<Run>),
+    Ended {
+        exit_code: Option<u8>,
+    },
+    /// A source began to work, or with a `problem` stopped or never did.
+    Source {
+        source: Source,
+        problem: Option<String>,
+    },
+    /// How many events have been lost so far.
+    Lost {
+        total: u64,
+    },
+    Process {
+        pid: Pid,
+        change: ProcessChange,
+    },
+    Call {
+        pid: Pid,
+        thread: ThreadKey,
+        entered_ns: u64,
+        call: Call,
+    },
+    /// Readings taken together, from `began_ns` on.
+    Torch {
+        began_ns: u64,
+        readings: Vec<TorchReading>,
+    },
+    Driver {
+        version: Option<String>,
+        cuda_version: Option<String>,
+        devices: Vec<Device>,
+    },
+    DeviceTotals(Vec<DeviceTotal>),
+    /// The driver's process lists of every device, asked for from `began_ns` on.
+    Charges {
+        began_ns: u64,
+        charges: Vec<Charge>,
+    },
+    /// The kernel programs' sum over the tree.
+    TreeResident(Resident),
+    /// procfs's figures for every process.
+    ResidentSweep(Vec<ResidentSample>),
+    /// Page-table walks of every process.
+    SharingSweep(Vec<SharingSample>),
+    SharingSweepSkipped {
+        reason: String,
+    },
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub struct Run {
+    pub host: Host,
+    pub root: Pid,
+    /// The job was running already.
+    pub is_attached: bool,
+    /// How far the kernel's own count of one process's resident memory can be off.
+    pub resident_error_bytes: u64,
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ProcessChange {
+    Started {
+        parent: Pid,
+        name: String,
+    },
+    /// A new program replaced the old one, and with it all the old one's memory.
+    Executed(Program),
+    /// What a process that was found running is running.
+    Described(Program),
+    Exited,
+    ThreadExited(ThreadKey),
+    /// The kernel programs' figure for one of its address spaces.
+    Resident(Resident),
+    ProbedLate(Lateness),
+    /// It has a GPU library that could not be probed.
+    ProbeFailed {
+        reason: String,
+    },
+    /// The UUID of each ordinal, as its environment implies.
+    VisibleDevices(Vec<String>),
+    Torch(TorchCoverage),
+    Versions {
+        python: Option<String>,
+        torch: Option<String>,
+    },
+}
+
+/// How a process came to have a GPU library before that library was probed.
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Lateness {
+    /// It had the driver when tracing began.
+    Attached,
+    /// It loaded a copy of the driver that had not been found beforehand.
+    LoadedDriver,
+    /// It loaded the runtime, and no driver was probed.
+    LoadedRuntime,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+pub struct Program {
+    pub name: String,
+    /// The script or module that an interpreter runs. No other argument is kept.
+    pub script: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
+pub struct Resident {
+    pub bytes: u64,
+    pub peak_bytes: u64,
+    pub peak_at_ns: u64,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
+pub struct ResidentSample {
+    pub pid: Pid,
+    pub bytes: u64,
+    /// The kernel's high-water mark, which has no time.
+    pub high_water_bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
+pub struct SharingSample {
+    pub pid: Pid,
+    pub rss_bytes: u64,
+    pub pss_bytes: u64,
+    pub uss_bytes: u64,
+    /// Forked from another process of the tree, with no exec since.
+    pub is_forked_worker: bool,
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub struct DeviceTotal {
+    /// [`Device::index`].
+    pub device: u32,
+    pub memory: Option<DeviceMemory>,
+    pub utilisation_percent: Option<u32>,
+}
+
+/// What the driver charges to one process on one device, whether it is in the tree or not.
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub struct Charge {
+    /// [`Device::index`].
+    pub device: u32,
+    pub pid: Pid,
+    pub name: Option<String>,
+    /// None where the driver lists the process but will not say.
+    pub bytes: Option<u64>,
+}

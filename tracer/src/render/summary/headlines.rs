@@ -1,0 +1,103 @@
+//! The first lines of the summary: what ran, its peaks, and what the GPU peak was made of.
+
+use super::{Summary, process_name, time};
+use crate::{
+    model::figure::{Figure, Metric, Quality},
+    render::document::{Block, Headline},
+    report::schema::{MakeUp, shows_gpu_use},
+};
+
+impl Summary<'_> {
+    pub fn title(&self) -> Block {
+        let report = self.report;
+        let pid = report.tree.pid;
+        let job = report
+            .process(pid)
+            .map_or(format!("pid {pid}"), |root| format!("{} (pid {pid})", process_name(root)));
+        let duration = time(report.seconds);
+        Block::Title(match report.exit_code {
+            Some(code) => format!("{job} exited with status {code} after {duration}"),
+            None => format!("{job} was traced for {duration}"),
+        })
+    }
+
+    pub fn headlines(&self) -> Block {
+        Block::Headlines(vec![self.gpu_headline(), self.host_headline()])
+    }
+
+    fn gpu_headline(&self) -> Headline {
+        let tree = &self.report.tree;
+        let outermost_first = [Metric::GpuProcess, Metric::GpuAllocations, Metric::TorchReserved];
+        let known = outermost_first
+            .into_iter()
+            .map(|metric| (metric, &tree.peak[&metric]))
+            .filter(|(_, figure)| figure.bytes.is_some());
+        // The driver's figure is the whole, unless it missed a job that others saw.
+        let best = known.rev().max_by_key(|(_, figure)| figure.bytes);
+        let value = match best {
+            Some((metric, figure)) if shows_gpu_use(&tree.peak) => self.peak_phrase(metric, figure),
+            Some((_, figure))
+                if tree.peak[&Metric::GpuAllocations].quality == Quality::Exact
+                    || figure.quality == Quality::Exact =>
+            {
+                "none".to_owned()
+            }
+            Some(_) => "none seen".to_owned(),
+            None => "unavailable".to_owned(),
+        };
+        let detail = tree
+            .make_up
+            .as_ref()
+            .map(|make_up| self.make_up_phrase(make_up, best.and_then(|(_, figure)| figure.bytes)));
+        Headline { label: "Peak GPU memory", value, detail }
+    }
+
+    fn host_headline(&self) -> Headline {
+        let tree = &self.report.tree;
+        let metric = if tree.rss_misleads { Metric::HostPss } else { Metric::HostRss };
+        let detail = tree.rss_misleads.then(|| {
+            format!(
+                "forked workers share pages, which summed RSS ({}) counts once for each",
+                self.size(tree.peak[&Metric::HostRss].bytes)
+            )
+        });
+        Headline { label: "Peak host memory", value: self.peak_phrase(metric, &tree.peak[&metric]), detail }
+    }
+
+    fn peak_phrase(&self, metric: Metric, figure: &Figure) -> String {
+        if figure.bytes.is_none() {
+            return "unavailable".to_owned();
+        }
+        let when = figure.at_seconds.map(|seconds| format!(" at {}", time(seconds))).unwrap_or_default();
+        format!("{}{when} ({}, {})", self.size(figure.bytes), metric.name(), figure.quality.name())
+    }
+
+    fn make_up_phrase(&self, make_up: &MakeUp, peak_bytes: Option<u64>) -> String {
+        let has_torch = make_up.tensors_bytes.is_some();
+        let rest = match (make_up.other_libraries_bytes, has_torch) {
+            (Some(_), _) => "context and the rest",
+            (None, true) => "other libraries, context and the rest",
+            (None, false) => "allocations, context and the rest",
+        };
+        let parts = [
+            (make_up.tensors_bytes, "tensors"),
+            (make_up.cache_bytes, "allocator cache"),
+            (make_up.other_libraries_bytes, if has_torch { "other libraries" } else { "allocations" }),
+            (make_up.context_and_rest_bytes, rest),
+        ];
+        let parts: Vec<_> = parts
+            .into_iter()
+            .filter_map(|(bytes, name)| Some(format!("{} {name}", self.size(bytes?))))
+            .collect();
+        if Some(make_up.total_bytes) == peak_bytes {
+            format!("= {}", parts.join(" + "))
+        } else {
+            format!(
+                "nearest snapshot, at {}: {} = {}",
+                time(make_up.at_seconds),
+                self.size(make_up.total_bytes),
+                parts.join(" + ")
+            )
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! Chooses what the summary says, and in what order. The first screen gives the peak and its parts.
+
+mod headlines;
+mod remarks;
+mod tables;
+
+use super::document::Block;
+use crate::{
+    model::units::Unit,
+    report::schema::{Device, Process, Report},
+};
+
+pub fn compose(report: &Report, unit: Unit) -> Vec<Block> {
+    let summary = Summary { report, unit };
+    let mut blocks = vec![summary.title(), summary.headlines()];
+    blocks.extend(summary.warnings());
+    blocks.extend(summary.peaks());
+    blocks.extend(summary.failures());
+    blocks.extend(summary.devices());
+    blocks.extend(summary.processes());
+    blocks.extend(summary.notes());
+    blocks.push(summary.host());
+    blocks
+}
+
+struct Summary<'a> {
+    report: &'a Report,
+    unit: Unit,
+}
+
+impl Summary<'_> {
+    /// A dash where the value is unknown.
+    fn size(&self, bytes: impl Into<Option<u64>>) -> String {
+        bytes.into().map_or("-".to_owned(), |bytes| self.unit.format(bytes))
+    }
+}
+
+fn time(seconds: f64) -> String {
+    match seconds {
+        ..10.0 => format!("{seconds:.2} s"),
+        ..600.0 => format!("{seconds:.1} s"),
+        _ => humantime::format_duration(std::time::Duration::from_secs(seconds as u64)).to_string(),
+    }
+}
+
+fn process_name(process: &Process) -> String {
+    match &process.script {
+        Some(script) => format!("{} {script}", process.name),
+        None => process.name.clone(),
+    }
+}
+
+fn device_name(device: &Device) -> String {
+    match (device.index, &device.uuid) {
+        (Some(index), _) => format!("GPU {index}"),
+        (None, Some(uuid)) => uuid.clone(),
+        (None, None) => "unknown device".to_owned(),
+    }
+}
+
+/// "a", "a and b", "a, b and c", or the first few and a count of the rest.
+fn list(mut items: Vec<String>) -> String {
+    const MOST: usize = 5;
+    if items.len() > MOST + 1 {
+        let rest = items.split_off(MOST);
+        items.push(format!("{} more", rest.len()));
+    }
+    match items.pop() {
+        Some(last) if !items.is_empty() => format!("{} and {last}", items.join(", ")),
+        last => last.unwrap_or_default(),
+    }
+}

@@ -1,0 +1,170 @@
+//! The summary's tables of peaks, devices, processes and failed allocations.
+
+use std::cmp::Reverse;
+
+use super::{Summary, device_name, process_name, time};
+use crate::{
+    model::{
+        call::Failure,
+        figure::{Figure, Metric},
+    },
+    render::document::{Block, Column, Table},
+    report::schema::{Peaks, shows_gpu_use},
+};
+
+/// The JSON report has the rest.
+const MOST_ROWS: usize = 10;
+
+fn meaning(metric: Metric) -> &'static str {
+    match metric {
+        Metric::TorchAllocated => "live tensors",
+        Metric::TorchReserved => "tensors and allocator cache",
+        Metric::GpuAllocations => "all allocation calls",
+        Metric::GpuProcess => "with contexts, as the driver counts",
+        Metric::GpuDevice => "whole cards, with neighbours",
+        Metric::GpuManaged => "managed, on device or host",
+        Metric::HostPinned => "page-locked",
+        Metric::HostRss => "sum of resident sets",
+        Metric::HostPss => "shared pages counted once",
+        Metric::HostUss => "private pages",
+    }
+}
+
+impl Summary<'_> {
+    /// Figures that are unavailable or zero take no row; the notes give the reasons that matter.
+    pub fn peaks(&self) -> Option<Block> {
+        let shown = self.report.tree.peak.iter().filter(|(_, figure)| figure.bytes > Some(0));
+        let rows: Vec<_> = shown
+            .map(|(metric, figure)| {
+                let when = figure.at_seconds.map_or("earlier".to_owned(), time);
+                vec![
+                    metric.name().to_owned(),
+                    self.size(figure.bytes),
+                    when,
+                    self.quality(figure),
+                    meaning(*metric).to_owned(),
+                ]
+            })
+            .collect();
+        let columns = vec![
+            Column::text("Metric"),
+            Column::number("Peak"),
+            Column::number("At"),
+            Column::text("Quality"),
+            Column::text("Meaning"),
+        ];
+        (!rows.is_empty()).then_some(Block::Table(Table { columns, rows }))
+    }
+
+    fn quality(&self, figure: &Figure) -> String {
+        let name = figure.quality.name();
+        match (figure.upper_bytes, figure.error_bytes) {
+            (Some(upper_bytes), _) => format!("{name}, at most {}", self.size(upper_bytes)),
+            (_, Some(error_bytes)) => format!("{name} ±{}", self.size(error_bytes)),
+            _ => name.to_owned(),
+        }
+    }
+
+    /// Those of `metrics` that some row has a value for.
+    fn metrics_in<'a>(metrics: &[Metric], rows: impl Iterator<Item = &'a Peaks> + Clone) -> Vec<Metric> {
+        metrics
+            .iter()
+            .copied()
+            .filter(|metric| rows.clone().any(|peaks| peaks[metric].bytes > Some(0)))
+            .collect()
+    }
+
+    pub fn devices(&self) -> Vec<Block> {
+        let used: Vec<_> = self.report.devices.iter().filter(|device| shows_gpu_use(&device.peak)).collect();
+        let metrics = Self::metrics_in(&Metric::ALL[..5], used.iter().map(|device| &device.peak));
+        let mut columns = vec![Column::text("Device")];
+        columns.extend(metrics.iter().map(|metric| Column::number(metric.name())));
+        columns.extend([Column::number("Capacity"), Column::number("Busy")]);
+        let rows = used.iter().map(|device| {
+            let busy =
+                device.utilisation.map_or("-".to_owned(), |share| format!("{:.0}%", share.mean_percent));
+            let peaks = metrics.iter().map(|metric| self.size(device.peak[metric].bytes));
+            [device_name(device)]
+                .into_iter()
+                .chain(peaks)
+                .chain([self.size(device.total_bytes), busy])
+                .collect()
+        });
+        section("Peaks by device", columns, rows.collect(), usize::MAX)
+    }
+
+    pub fn processes(&self) -> Vec<Block> {
+        let mut processes: Vec<_> = self.report.processes.iter().collect();
+        if processes.len() < 2 {
+            return Vec::new();
+        }
+        let wanted = [
+            Metric::TorchAllocated,
+            Metric::GpuAllocations,
+            Metric::GpuProcess,
+            Metric::HostRss,
+            Metric::HostPss,
+        ];
+        let metrics = Self::metrics_in(&wanted, processes.iter().map(|process| &process.peak));
+        let weight = [Metric::GpuProcess, Metric::GpuAllocations, Metric::HostRss];
+        processes.sort_by_key(|process| Reverse(weight.map(|metric| process.peak[&metric].bytes)));
+        let mut columns = vec![Column::number("Pid"), Column::text("Process")];
+        columns.extend(metrics.iter().map(|metric| Column::number(metric.name())));
+        let rows = processes.iter().map(|process| {
+            let peaks = metrics.iter().map(|metric| self.size(process.peak[metric].bytes));
+            [process.pid.to_string(), process_name(process)].into_iter().chain(peaks).collect()
+        });
+        section("Peaks by process", columns, rows.collect(), MOST_ROWS)
+    }
+
+    pub fn failures(&self) -> Vec<Block> {
+        let columns = vec![
+            Column::number("At"),
+            Column::number("Pid"),
+            Column::text("Call"),
+            Column::number("Size"),
+            Column::text("Device"),
+            Column::text("Error"),
+            Column::number("Times"),
+        ];
+        let rows = self.report.failed_allocations.iter().map(|failed| {
+            let device = failed
+                .device
+                .as_deref()
+                .and_then(|uuid| self.report.device(Some(uuid)))
+                .map_or("-".to_owned(), device_name);
+            let error = match failed.error_code {
+                Failure::OUT_OF_MEMORY => "out of memory".to_owned(),
+                code => format!("code {code}"),
+            };
+            vec![
+                time(failed.at_seconds),
+                failed.pid.to_string(),
+                failed.call.clone(),
+                self.size(failed.bytes),
+                device,
+                error,
+                failed.count.to_string(),
+            ]
+        });
+        section("Failed allocations, left out of the peaks", columns, rows.collect(), MOST_ROWS)
+    }
+}
+
+/// Nothing at all if there are no rows.
+pub fn section(
+    heading: &str,
+    columns: Vec<Column>,
+    mut rows: Vec<Vec<String>>,
+    most_rows: usize,
+) -> Vec<Block> {
+    let heading = match rows.len() {
+        0 => return Vec::new(),
+        count if count > most_rows => {
+            format!("{heading} ({most_rows} of {count}; a .json output has them all)")
+        }
+        _ => heading.to_owned(),
+    };
+    rows.truncate(most_rows);
+    vec![Block::Heading(heading), Block::Table(Table { columns, rows })]
+}

@@ -1,0 +1,176 @@
+//! Draws a report from a ledger.
+
+mod figures;
+pub mod schema;
+
+use crate::{
+    ledger::{
+        Ledger,
+        devices::{DeviceAccount, Totals, UNKNOWN_DEVICE},
+        scope::Scope,
+    },
+    model::{
+        figure::{Metric, Quality},
+        host::Host,
+    },
+};
+use figures::{Figures, Subject};
+use schema::{
+    Cause, Coverage, Device, FORMAT, FailedAllocation, MakeUp, Outsider, Process, Report, SourceState, Tree,
+    Utilisation,
+};
+
+impl Report {
+    pub fn new(ledger: &Ledger) -> Self {
+        let figures = Figures(ledger);
+        let (mut totals, processes) = ledger.concluded();
+        bound_tree_by_its_devices(&mut totals);
+        let (peak, last) = figures.of(Subject::Tree, &totals.tree.gauges);
+        let tree = Tree {
+            pid: ledger.run.as_ref().map_or(0, |run| run.root),
+            peak,
+            last,
+            make_up: make_up(&totals.tree, &figures),
+            rss_misleads: ledger.host_memory.rss_misleads,
+        };
+        let failed_allocations = ledger.failures.listed.iter().map(|entry| FailedAllocation {
+            pid: entry.pid,
+            bytes: entry.failure.bytes,
+            count: entry.count,
+            at_seconds: figures.seconds(entry.first_at_ns),
+            call: entry.failure.function.to_string(),
+            error_code: entry.failure.error_code,
+            device: totals.devices[entry.device].uuid.clone(),
+            cause: Cause::Unknown,
+        });
+        let outsiders = ledger.outsiders.seen.iter().filter(|(_, outsider)| outsider.gained_bytes > 0);
+        let coverage = Coverage {
+            lost_events: ledger.lost_events,
+            omitted_processes: ledger.tree.started - processes.len() as u64,
+            omitted_failed_allocations: ledger.failures.omitted,
+            sources: ledger
+                .sources
+                .iter()
+                .map(|(&name, state)| SourceState {
+                    name,
+                    active: state.has_worked,
+                    reason: state.problem.clone(),
+                })
+                .collect(),
+        };
+        let processes = processes.into_iter().map(|process| {
+            let (peak, last) = figures.of(Subject::Process, &process.gauges);
+            let (name, script) = (process.program.name, process.program.script);
+            Process {
+                pid: process.pid,
+                ppid: process.parent,
+                name,
+                script,
+                running: process.ended_ns.is_none(),
+                peak,
+                last,
+            }
+        });
+        Self {
+            format: FORMAT,
+            seconds: figures.seconds(ledger.now_ns),
+            exit_code: ledger.exit_code,
+            attached: ledger.is_attached(),
+            host: host(ledger),
+            tree,
+            devices: devices(&totals, &figures),
+            processes: processes.collect(),
+            failed_allocations: failed_allocations.collect(),
+            outsiders: outsiders
+                .map(|(&pid, outsider)| Outsider {
+                    pid,
+                    name: outsider.name.clone(),
+                    gained_bytes: outsider.gained_bytes,
+                })
+                .collect(),
+            coverage,
+        }
+    }
+}
+
+/// A job may have used a device only between two polls, and then only the device's own gauge has it.
+fn bound_tree_by_its_devices(totals: &mut Totals) {
+    let tree = &mut totals.tree.gauges[Metric::GpuDevice];
+    for device in totals.devices.iter().filter(|device| device.memory.is_some() && device.scope.was_used()) {
+        let card = &device.scope.gauges[Metric::GpuDevice];
+        tree.bytes = tree.bytes.or(card.bytes);
+        card.peak.into_iter().for_each(|peak| tree.saw(peak));
+    }
+}
+
+fn host(ledger: &Ledger) -> Host {
+    let learned = ledger.versions.clone();
+    Host {
+        driver_version: learned.driver_version,
+        cuda_version: learned.cuda_version,
+        python_version: learned.python_version,
+        torch_version: learned.torch_version,
+        ..ledger.run.as_ref().map(|run| run.host.clone()).unwrap_or_default()
+    }
+}
+
+fn devices(totals: &Totals, figures: &Figures<'_>) -> Vec<Device> {
+    let is_shown = |(id, device): &(usize, &DeviceAccount)| match *id {
+        UNKNOWN_DEVICE => totals.has_unplaced_memory,
+        _ => device.index.is_some() || device.scope.was_used(),
+    };
+    let mut devices: Vec<_> = totals
+        .devices
+        .iter()
+        .enumerate()
+        .filter(is_shown)
+        .map(|(_, device)| {
+            let (peak, last) = figures.of(Subject::Device, &device.scope.gauges);
+            let samples = device.utilisation;
+            Device {
+                uuid: device.uuid.clone(),
+                index: device.index,
+                name: device.name.clone(),
+                total_bytes: device.memory.map(|memory| memory.total_bytes),
+                reserved_bytes: device.memory.map(|memory| memory.reserved_bytes),
+                used_bytes: device.memory.map(|memory| memory.used_bytes),
+                free_bytes: device.memory.map(|memory| memory.free_bytes),
+                utilisation: (samples.samples > 0).then(|| Utilisation {
+                    mean_percent: samples.sum_percent as f64 / samples.samples as f64,
+                    max_percent: samples.max_percent,
+                }),
+                peak,
+                last,
+                make_up: make_up(&device.scope, figures),
+            }
+        })
+        .collect();
+    devices.sort_by_key(|device| (device.uuid.is_none(), device.index.is_none(), device.index));
+    devices
+}
+
+fn make_up(scope: &Scope, figures: &Figures<'_>) -> Option<MakeUp> {
+    let snapshot = scope.make_up.filter(|snapshot| snapshot.total_bytes() > 0)?;
+    let others_bytes =
+        snapshot.footprint_bytes - snapshot.torch.map_or(0, |(_, reserved_bytes)| reserved_bytes);
+    let is_doubted = [Metric::GpuAllocations, Metric::GpuProcess]
+        .iter()
+        .any(|&metric| scope.gauges[metric].doubt.is_some());
+    // Without the driver's figure there is no next part to merge into.
+    let is_apart = (snapshot.is_footprint_whole && scope.gauges[Metric::GpuAllocations].doubt.is_none())
+        || snapshot.rest_bytes.is_none();
+    let is_missing_part =
+        figures.0.lost_events > 0 || snapshot.rest_bytes.is_none() || (is_doubted && is_apart);
+    Some(MakeUp {
+        at_seconds: figures.seconds(snapshot.at_ns),
+        quality: if is_missing_part { Quality::Partial } else { Quality::Sampled },
+        total_bytes: snapshot.total_bytes(),
+        tensors_bytes: snapshot.torch.map(|(tensors_bytes, _)| tensors_bytes),
+        cache_bytes: snapshot.torch.map(|(tensors_bytes, reserved_bytes)| reserved_bytes - tensors_bytes),
+        other_libraries_bytes: Some(others_bytes)
+            .filter(|&bytes| is_apart && (snapshot.is_footprint_whole || bytes > 0)),
+        context_and_rest_bytes: snapshot
+            .rest_bytes
+            .map(|rest_bytes| rest_bytes + if is_apart { 0 } else { others_bytes }),
+    })
+}

@@ -1,0 +1,192 @@
+//! The report, exactly as it is written to JSON. Names here are a promise to users' programs.
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::model::{
+    Pid,
+    figure::{Figure, Metric, Quality},
+    host::{Host, Source},
+};
+
+/// Raised only by a change that would break a reader. New fields may appear at any time.
+pub const FORMAT: u32 = 1;
+
+pub type Peaks = BTreeMap<Metric, Figure>;
+
+/// Bytes held as tracing ended; null where unknown.
+pub type Levels = BTreeMap<Metric, Option<u64>>;
+
+/// How much memory one job used.
+#[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
+pub struct Report {
+    pub format: u32,
+    /// How long the job was traced.
+    pub seconds: f64,
+    /// The command's status, or 128 plus its signal; null when attached.
+    pub exit_code: Option<u8>,
+    /// The job was running before tracing began.
+    pub attached: bool,
+    pub host: Host,
+    pub tree: Tree,
+    /// Every device of the host, whether the job used it or not.
+    pub devices: Vec<Device>,
+    /// In order of starting.
+    pub processes: Vec<Process>,
+    pub failed_allocations: Vec<FailedAllocation>,
+    /// Processes outside the tree whose GPU memory grew while it was traced.
+    pub outsiders: Vec<Outsider>,
+    pub coverage: Coverage,
+}
+
+/// The whole job. A peak is the largest total at one moment, never a sum of peaks.
+#[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
+pub struct Tree {
+    /// The process at the top.
+    pub pid: Pid,
+    pub peak: Peaks,
+    pub last: Levels,
+    pub make_up: Option<MakeUp>,
+    /// Forked workers share so much that `host_pss` says more than `host_rss`.
+    pub rss_misleads: bool,
+}
+
+/// GPU memory at one moment, the nearest to the peak at which every part was known. The parts add
+/// up to the total. A part that cannot be told apart is null, and is counted in the next.
+#[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
+pub struct MakeUp {
+    pub at_seconds: f64,
+    pub quality: Quality,
+    pub total_bytes: u64,
+    pub tensors_bytes: Option<u64>,
+    /// Held by PyTorch's allocator, but not by a tensor.
+    pub cache_bytes: Option<u64>,
+    /// Taken through allocation calls by anything but PyTorch's allocator.
+    pub other_libraries_bytes: Option<u64>,
+    /// What the driver charges beyond that; null, and left out of the total, if it did not say.
+    pub context_and_rest_bytes: Option<u64>,
+}
+
+#[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
+pub struct Device {
+    /// Null for the entry that holds memory whose device could not be told.
+    pub uuid: Option<String>,
+    /// As the vendor's tools number it, which need not be as the job does.
+    pub index: Option<u32>,
+    pub name: Option<String>,
+    pub total_bytes: Option<u64>,
+    /// Kept by the driver for itself.
+    pub reserved_bytes: Option<u64>,
+    /// By every process, as tracing ended.
+    pub used_bytes: Option<u64>,
+    pub free_bytes: Option<u64>,
+    pub utilisation: Option<Utilisation>,
+    pub peak: Peaks,
+    pub last: Levels,
+    pub make_up: Option<MakeUp>,
+}
+
+/// The share of time in which any process's kernel ran.
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
+pub struct Utilisation {
+    pub mean_percent: f64,
+    pub max_percent: u32,
+}
+
+#[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
+pub struct Process {
+    pub pid: Pid,
+    pub ppid: Pid,
+    pub name: String,
+    /// The script or module that Python runs. No other argument is kept.
+    pub script: Option<String>,
+    /// It had not ended when tracing did.
+    pub running: bool,
+    pub peak: Peaks,
+    pub last: Levels,
+}
+
+#[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
+pub struct FailedAllocation {
+    pub pid: Pid,
+    pub bytes: u64,
+    /// Identical failures share an entry.
+    pub count: u64,
+    /// Of the first one.
+    pub at_seconds: f64,
+    pub call: String,
+    /// The vendor's code; 2 is out of memory.
+    pub error_code: i32,
+    /// The device's UUID, where it is known.
+    pub device: Option<String>,
+    pub cause: Cause,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, Eq, JsonSchema, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cause {
+    Unknown,
+}
+
+#[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
+pub struct Outsider {
+    pub pid: Pid,
+    pub name: Option<String>,
+    pub gained_bytes: u64,
+}
+
+/// What could be seen.
+#[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
+pub struct Coverage {
+    pub lost_events: u64,
+    /// Small processes left out of `processes`, though not out of the tree's figures.
+    pub omitted_processes: u64,
+    pub omitted_failed_allocations: u64,
+    pub sources: Vec<SourceState>,
+}
+
+#[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
+pub struct SourceState {
+    pub name: Source,
+    /// It gave figures, for at least part of the run.
+    pub active: bool,
+    /// What went wrong, if anything did.
+    pub reason: Option<String>,
+}
+
+impl Report {
+    pub fn process(&self, pid: Pid) -> Option<&Process> {
+        self.processes.iter().find(|process| process.pid == pid)
+    }
+
+    pub fn device(&self, uuid: Option<&str>) -> Option<&Device> {
+        self.devices.iter().find(|device| device.uuid.as_deref() == uuid)
+    }
+}
+
+/// Whether the job held any GPU memory in the thing that these are the peaks of.
+pub fn shows_gpu_use(peaks: &Peaks) -> bool {
+    peaks.iter().any(|(metric, figure)| {
+        metric.is_per_device() && *metric != Metric::GpuDevice && figure.bytes > Some(0)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_published_schema_is_current() {
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/report.schema.json");
+        let schema = serde_json::to_string_pretty(&schemars::schema_for!(Report)).unwrap() + "\n";
+        if std::env::var_os("UPDATE_EXPECTED").is_some() {
+            std::fs::write(path, &schema).unwrap();
+        }
+        assert!(
+            std::fs::read_to_string(path).unwrap() == schema,
+            "run this test with UPDATE_EXPECTED=1, and review the change"
+        );
+    }
+}
