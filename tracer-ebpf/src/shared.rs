@@ -1,6 +1,9 @@
 //! Memory that several CPUs update at once: map values and the atomic operations on them.
+//!
+//! Every operation asks for the strictest ordering: LLVM compiles a relaxed add to an instruction
+//! that returns nothing, and hands back the addend in place of the old value.
 
-use core::intrinsics::{AtomicOrdering::Relaxed, atomic_cxchg, atomic_xadd, atomic_xchg};
+use core::intrinsics::{AtomicOrdering::SeqCst, atomic_cxchg, atomic_xadd, atomic_xchg};
 
 use aya_ebpf::{
     macros::map,
@@ -28,7 +31,7 @@ pub fn entry<K, V>(map: &'static HashMap<K, V>, key: &K) -> Option<&'static mut 
 pub fn count_loss() {
     if let Some(state) = state() {
         // SAFETY: a reference is valid and aligned.
-        unsafe { atomic_xadd::<u64, u64, { Relaxed }>(&mut state.lost, 1) };
+        unsafe { atomic_xadd::<u64, u64, { SeqCst }>(&mut state.lost, 1) };
     }
 }
 
@@ -36,14 +39,14 @@ pub fn count_loss() {
 #[inline(always)]
 pub fn add(word: &mut i64, amount: i64) -> i64 {
     // SAFETY: a reference is valid and aligned.
-    unsafe { atomic_xadd::<i64, i64, { Relaxed }>(word, amount) }.wrapping_add(amount)
+    unsafe { atomic_xadd::<i64, i64, { SeqCst }>(word, amount) }.wrapping_add(amount)
 }
 
 /// Returns the old value.
 #[inline(always)]
 pub fn swap(word: &mut i64, value: i64) -> i64 {
     // SAFETY: a reference is valid and aligned.
-    unsafe { atomic_xchg::<i64, { Relaxed }>(word, value) }
+    unsafe { atomic_xchg::<i64, { SeqCst }>(word, value) }
 }
 
 /// Raises `word` to `value` and says whether that was a rise.
@@ -56,7 +59,7 @@ pub fn raise(word: &mut i64, value: i64) -> bool {
             return false;
         }
         // SAFETY: a reference is valid and aligned.
-        let (now, _) = unsafe { atomic_cxchg::<i64, { Relaxed }, { Relaxed }>(word, seen, value) };
+        let (now, _) = unsafe { atomic_cxchg::<i64, { SeqCst }, { SeqCst }>(word, seen, value) };
         if now == seen {
             return true;
         }
