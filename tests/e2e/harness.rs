@@ -40,9 +40,9 @@ impl Need {
         match self {
             Self::Root => (!is_root()).then(|| "needs root".into()),
             Self::Program(name) => find_program(name).is_none().then(|| format!("needs {name}")),
-            Self::NoRealGpu => {
-                Path::new("/dev/nvidiactl").exists().then(|| "needs a host without an NVIDIA driver".into())
-            }
+            Self::NoRealGpu => Path::new("/proc/driver/nvidia")
+                .exists()
+                .then(|| "needs a host without an NVIDIA driver".into()),
         }
     }
 }

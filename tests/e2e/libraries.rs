@@ -10,7 +10,8 @@ use crate::report::Report;
 const HOLD: &str = "device 0 alloc a 64M";
 
 pub fn trials() -> Vec<Trial> {
-    let real_driver_needs = [Need::Root, Need::NoRealGpu, Need::Program("micromamba")];
+    let real_driver_needs =
+        [Need::Root, Need::NoRealGpu, Need::Program("micromamba"), Need::Program("setpriv")];
     let mut trials = trials![&[Need::Root];
         a_call_through_both_layers_counts_once,
         a_stripped_static_runtime_is_seen,
@@ -115,10 +116,15 @@ fn the_real_runtime_without_a_driver() -> Result<()> {
     Ok(())
 }
 
+/// As root, NVIDIA's driver library would leave a `/dev/nvidiactl` on a host that has no GPU.
+fn without_mknod(job: Job) -> Job {
+    ["setpriv", "--bounding-set=-mknod"].map(Into::into).into_iter().chain(job).collect()
+}
+
 fn the_real_driver_without_a_device() -> Result<()> {
     const NOT_INITIALIZED: u64 = 3;
     let machine = Machine::new()?.with("LD_LIBRARY_PATH", RealDriver::install()?.directory);
-    let report = machine.trace(&machine.script("try init pairs 1000 64M"))?;
+    let report = machine.trace(&without_mknod(machine.script("try init pairs 1000 64M")))?;
     assert_one_failure(&report, "cuMemAlloc_v2", NOT_INITIALIZED, 1000);
     report.tree().peak("gpu_allocations").assert_exact(0);
     Ok(())
@@ -137,7 +143,7 @@ fn the_real_driver_works_the_same_under_probes() -> Result<()> {
     );
     let static_program = Workloads::scripted_with_real_runtime(&RealRuntime::install()?)?;
     let through_runtime = vec![static_program.into(), "try alloc a 2M try free a".into()];
-    for job in [through_driver, through_runtime] {
+    for job in [through_driver, through_runtime].map(without_mknod) {
         let untraced = machine.start(&job)?.finish(0)?;
         assert!(untraced.stdout.iter().any(|it| it.starts_with("failed")));
         assert_eq!(machine.trace(&job)?.output.stdout, untraced.stdout);

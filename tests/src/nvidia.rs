@@ -10,6 +10,8 @@ use crate::python;
 use crate::tools::run;
 
 /// NVIDIA's `libcuda.so.1`, from conda-forge; needs `micromamba`.
+///
+/// In a process that has `CAP_MKNOD`, its `cuInit` creates `/dev/nvidiactl`, even with no GPU.
 #[derive(Clone, Debug)]
 pub struct RealDriver {
     /// For `LD_LIBRARY_PATH`.
