@@ -202,12 +202,12 @@ fn root_writes_only_where_the_caller_could(host: Host) -> Result<()> {
         sudo sh -c 'umask 002; mkdir roots; echo precious >roots/old.json'
         ln -s roots/old.json link.json; ln -s roots/new.json dangling.json
         for path in roots/new.json roots/old.json link.json dangling.json; do
-            sudo gputrace -o $path -- touch ran; echo "status $?;"
+            sudo gputrace -o $path -- touch ran; echo "outcome $?;"
         done
-        sudo gputrace -o late.json -- ln -s roots/old.json late.json; echo "status $?;""#;
+        sudo gputrace -o late.json -- ln -s roots/old.json late.json; echo "outcome $?;""#;
     let mut run = host.start(script)?;
     for _ in 0..5 {
-        let refusal = run.expect("status ")?;
+        let refusal = run.expect("outcome ")?;
         assert_mentions(&refusal, &["Permission denied", "without sudo"]);
         assert_eq!(run.expect(";")?, "125");
     }

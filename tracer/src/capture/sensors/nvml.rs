@@ -21,8 +21,10 @@ use crate::{
 
 /// The lists take a lock that the job's own calls need, and polling them faster has stalled jobs.
 const MIN_LIST_INTERVAL: Duration = Duration::from_millis(500);
-/// How many lists may be taken ahead of time. The rate over any longer span stays the same.
-const EARLY_LISTS: u64 = 3;
+/// A new context or a refusal brings the next list forward: this many times in a burst, and then
+/// once in each `EARLY_LIST_COST_NS`.
+const EARLY_LISTS: u64 = 4;
+const EARLY_LIST_COST_NS: u64 = 10_000_000_000;
 /// The graphics and MPS lists are slow and mostly empty, so an empty one is asked for less often.
 const RARE_LIST_EVERY: u64 = 10;
 
@@ -93,7 +95,7 @@ fn poll(
     let _ = shared.set(cards);
 
     let list_interval_ns = interval.max(MIN_LIST_INTERVAL).as_nanos() as u64;
-    let (mut listed_ns, mut budget_ns) = (0, 0_u64);
+    let (mut listed_ns, mut repaid_ns) = (0, 0_u64);
     let mut is_asked = false;
     let mut tick_ns = now_ns() + interval.as_nanos() as u64;
     loop {
@@ -109,12 +111,14 @@ fn poll(
             Err(mpsc::RecvTimeoutError::Disconnected) => return Ok(()),
         };
         let now_ns = now_ns();
-        // `budget_ns` is when the lists taken so far will have been paid for, and a regular list
-        // waits for that, so that requests always find credit.
-        let is_due = now_ns >= budget_ns.max(listed_ns + list_interval_ns);
         is_asked |= sink.read(|ledger| ledger.wants_charges());
-        if answer.is_some() || is_due || (is_asked && now_ns + EARLY_LISTS * list_interval_ns >= budget_ns) {
-            (listed_ns, budget_ns, is_asked) = (now_ns, budget_ns.max(now_ns) + list_interval_ns, false);
+        let is_due = answer.is_some() || now_ns >= listed_ns + list_interval_ns;
+        let is_early = !is_due && is_asked && repaid_ns <= now_ns + (EARLY_LISTS - 1) * EARLY_LIST_COST_NS;
+        if is_early {
+            repaid_ns = repaid_ns.max(now_ns) + EARLY_LIST_COST_NS;
+        }
+        if is_due || is_early {
+            (listed_ns, is_asked) = (now_ns, false);
             poller.list(sink);
         }
         if answer.is_some() || now_ns >= tick_ns {
