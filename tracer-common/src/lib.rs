@@ -5,5 +5,7 @@
 
 pub mod cookie;
 pub mod maps;
+pub mod native;
 pub mod offsets;
+pub mod python;
 pub mod records;

@@ -52,7 +52,9 @@ pub struct TorchWatch {
     /// Offset in an allocator of a word that is zero until the device is used; zero if unknown.
     pub in_use_offset: u64,
     /// Written by the programs: memory was taken since the last release.
-    pub has_grown: u32,
+    pub has_grown: u16,
+    /// Written by the programs: memory was released since the counters were last copied.
+    pub has_shrunk: u16,
     /// Written by the programs: the last fatal signal for which the counters were copied.
     pub copied_for_signal: u32,
 }

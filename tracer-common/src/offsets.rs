@@ -13,6 +13,8 @@ pub struct KernelOffsets {
     pub task_real_parent: u32,
     pub task_thread_pid: u32,
     pub task_signal: u32,
+    /// The user thread pointer, which is inside `task_struct::thread`.
+    pub task_thread_pointer: u32,
     pub signal_live: u32,
     pub pid_level: u32,
     pub pid_numbers: u32,

@@ -23,6 +23,22 @@ pub enum Kind {
     TorchDevice,
     /// [`TorchCopied`].
     TorchCopied,
+    /// [`Tensor`].
+    Tensor,
+    /// [`Tensor`], with no address.
+    OutOfMemory,
+    /// [`RangeBegan`].
+    RangeBegan,
+    /// [`RangeEnded`].
+    RangeEnded,
+    /// A header alone.
+    InterpreterFinalising,
+    /// A header alone.
+    KilledForMemory,
+    /// Any record of [`crate::python`].
+    Python,
+    /// Any record of [`crate::native`].
+    NativeStack,
 }
 
 #[derive(Clone, Copy, Debug, FromBytes, Immutable, KnownLayout)]
@@ -75,6 +91,8 @@ pub struct Call {
     pub arguments: [u64; CALL_ARGUMENTS],
     /// What the cookie asked to be fetched.
     pub fetched: [u64; 2],
+    /// The key of the thread's Python stack; zero if it has none or it was not wanted.
+    pub python_stack: u64,
     pub row: u32,
     /// The return value; zero for a call reported at entry.
     pub status: i32,
@@ -99,7 +117,8 @@ pub struct TorchDevice {
 #[derive(Clone, Copy, Debug, Immutable, IntoBytes, KnownLayout, PartialEq, Eq, TryFromBytes)]
 #[repr(u32)]
 pub enum TorchTrigger {
-    DriverCall,
+    /// A driver call, a refusal or the edge of a range.
+    Moment,
     PeakReset,
     Exit,
     /// An exec that may yet fail.
@@ -116,4 +135,56 @@ pub struct TorchCopied {
     pub trigger: u32,
     /// Non-zero if the allocators were found and each one in use was copied.
     pub is_whole: u32,
+}
+
+/// One of PyTorch's own reports of an allocation, a free or a refusal.
+#[derive(Clone, Copy, Debug, FromBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Tensor {
+    pub header: Header,
+    pub address: u64,
+    /// Negative for a free.
+    pub bytes: i64,
+    /// The device's totals afterwards.
+    pub allocated_bytes: u64,
+    pub reserved_bytes: u64,
+    /// As in [`Call`].
+    pub python_stack: u64,
+    pub ordinal: u32,
+    /// Non-zero on a thread that PyTorch has named as one of autograd's.
+    pub is_autograd_thread: u32,
+}
+
+/// How a job marks a range. It is the cookie of the probes on both edges.
+#[derive(Clone, Copy, Debug, Immutable, IntoBytes, KnownLayout, PartialEq, Eq, TryFromBytes)]
+#[repr(u64)]
+pub enum RangeKind {
+    /// The name is a C string in the first argument.
+    Nvtx,
+    /// The first argument points at attributes, which may name it.
+    NvtxAttributes,
+    /// The name is a wide string, and is not read.
+    NvtxWide,
+    /// The name is a `std::string` in the first argument after the hidden result.
+    RecordFunction,
+    /// It has no name.
+    Backward,
+}
+
+#[derive(Clone, Copy, Debug, FromBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct RangeBegan {
+    pub header: Header,
+    /// A [`RangeKind`].
+    pub kind: u64,
+    /// Ended by a zero.
+    pub name: [u8; 128],
+}
+
+#[derive(Clone, Copy, Debug, FromBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct RangeEnded {
+    pub header: Header,
+    /// A [`RangeKind`].
+    pub kind: u64,
 }

@@ -15,11 +15,14 @@ use tracer_common::{
 
 use crate::{
     kernel::{current_tid, now_ns, read_user},
-    process,
+    native_stack, process, python_stack,
     ring::Record,
-    shared::{count_loss, entry},
+    shared::{WANTS_STACKS, count_loss, entry},
     torch,
 };
+
+/// The same in every driver and runtime that is probed.
+const OUT_OF_MEMORY: i32 = 2;
 
 /// A call that has been entered and will be reported at its return.
 #[derive(Default)]
@@ -110,9 +113,13 @@ fn call_entered(context: ProbeContext) -> u32 {
     pending.arguments = [argument(0), argument(1), argument(2), argument(3), argument(4)];
     if cookie.has(CallCookie::AT_RETURN) {
         (pending.stack, pending.cookie, pending.entered_ns) = (stack, raw_cookie, now_ns());
+        // At entry, since the return probe is about to replace the return address on the stack.
+        if WANTS_STACKS.load() != 0 && cookie.has(CallCookie::GROWS) {
+            native_stack::capture(&context, thread.pid, pending.arguments[1]);
+        }
     } else {
         (pending.stack, pending.entered_ns) = (0, 0);
-        report(thread.pid, pending, cookie, 0);
+        report(thread.pid, pending, cookie, 0, 0);
     }
     0
 }
@@ -129,7 +136,11 @@ fn call_returned(context: RetProbeContext) -> u32 {
     pending.stack = 0;
     // The runtime call in which the driver was first seen has just been counted there.
     if !(is_runtime && uses_driver()) {
-        report(thread.pid, pending, decode(pending.cookie), context.ret::<u64>() as i32);
+        let (cookie, status) = (decode(pending.cookie), context.ret::<u64>() as i32);
+        let wants_stack =
+            cookie.has(CallCookie::GROWS) && (status == OUT_OF_MEMORY || WANTS_STACKS.load() != 0);
+        let python_stack = if wants_stack { python_stack::capture(thread.pid) } else { 0 };
+        report(thread.pid, pending, cookie, status, python_stack);
     }
     0
 }
@@ -156,7 +167,7 @@ fn is_counted_layer(thread: &mut Thread, cookie: CallCookie) -> bool {
 }
 
 #[inline(always)]
-fn report(pid: u32, call: &Pending, cookie: CallCookie, status: i32) {
+fn report(pid: u32, call: &Pending, cookie: CallCookie, status: i32, python_stack: u64) {
     if cookie.has(CallCookie::GROWS | CallCookie::SHRINKS) {
         torch::before_driver_change(pid, cookie.has(CallCookie::GROWS));
     }
@@ -165,6 +176,7 @@ fn report(pid: u32, call: &Pending, cookie: CallCookie, status: i32) {
     fields.entered_ns = call.entered_ns;
     fields.arguments = call.arguments;
     fields.fetched = [fetch(call, cookie.fetches[0], status), fetch(call, cookie.fetches[1], status)];
+    fields.python_stack = python_stack;
     fields.row = cookie.row.into();
     fields.status = status;
     if cookie.has(CallCookie::URGENT) {

@@ -6,7 +6,7 @@
 use aya_ebpf::{
     bindings::{BPF_F_NO_PREALLOC, BPF_NOEXIST},
     macros::{map, raw_tracepoint},
-    maps::HashMap,
+    maps::{Array, HashMap},
     programs::RawTracePointContext,
 };
 use tracer_common::{
@@ -22,6 +22,10 @@ use crate::{
 
 #[map]
 static ADDRESS_SPACES: HashMap<u64, AddressSpace> = HashMap::with_max_entries(32_768, BPF_F_NO_PREALLOC);
+
+/// The tree's peak since the loader last cleared it, so that a timeline shows every spike.
+#[map]
+static RECENT_PEAK: Array<PageGauge> = Array::with_max_entries(1, 0);
 
 /// The kernel's counters. Swapped pages are not resident.
 const FILE: usize = 0;
@@ -73,13 +77,23 @@ fn set_counter(space: &mut AddressSpace, counter: usize, pages: i64) {
     let change = pages - swap(&mut space.counters[counter], pages);
     shift(&mut space.resident, change);
     if let Some(state) = state() {
-        shift(&mut state.resident, change);
+        let pages = shift(&mut state.resident, change);
+        if let Some(recent) = RECENT_PEAK.get_ptr_mut(0) {
+            // SAFETY: an array's values live as long as the map.
+            note_level(unsafe { &mut *recent }, pages);
+        }
     }
 }
 
 #[inline(always)]
-fn shift(gauge: &mut PageGauge, change: i64) {
+fn shift(gauge: &mut PageGauge, change: i64) -> i64 {
     let pages = add(&mut gauge.pages, change);
+    note_level(gauge, pages);
+    pages
+}
+
+#[inline(always)]
+fn note_level(gauge: &mut PageGauge, pages: i64) {
     if raise(&mut gauge.peak_pages, pages) {
         gauge.peak_at_ns = now_ns();
     }

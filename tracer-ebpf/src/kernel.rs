@@ -85,6 +85,12 @@ impl Task {
         Memory(read(self.0 + offset!(task_mm)))
     }
 
+    /// The register that leads to the thread's local storage, as the kernel last saved it.
+    #[inline(always)]
+    pub fn thread_pointer(self) -> u64 {
+        read(self.0 + offset!(task_thread_pointer))
+    }
+
     /// Whether any thread of the process has yet to begin its exit.
     #[inline(always)]
     pub fn has_live_threads(self) -> bool {

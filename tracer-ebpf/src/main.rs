@@ -9,9 +9,13 @@
 mod driver;
 mod host_memory;
 mod kernel;
+mod native_stack;
 mod process;
+mod python_stack;
+mod ranges;
 mod ring;
 mod shared;
+mod tensors;
 mod torch;
 
 #[panic_handler]

@@ -11,12 +11,13 @@ use aya_ebpf::{
 use aya_log_ebpf::debug;
 use tracer_common::{
     maps::State,
-    records::{Executed, Kind, Started},
+    records::{Executed, Header, Kind, Started},
 };
 
 use crate::{
     driver, host_memory,
     kernel::{Task, current_tgid, current_tid, read},
+    python_stack,
     ring::{Record, announce},
     shared::{count_loss, entry, state},
     torch,
@@ -111,11 +112,12 @@ fn has_traced_ancestor(mut task: Task) -> bool {
 fn sched_process_fork(context: RawTracePointContext) -> i32 {
     let child = Task(context.arg(1));
     // A new thread has its process's id, so `join` passes over it.
-    if current().is_some()
+    if let Some(parent) = current()
         && let Some(state) = state()
         && let Some(pid) = join(child, Kind::Forked, state)
     {
         host_memory::follow(child.memory(), pid);
+        python_stack::inherit(parent.pid, pid);
         debug!(&context, "process {} forked {}", context.tgid(), child.tgid());
     }
     0
@@ -129,6 +131,8 @@ fn sched_process_exec(context: RawTracePointContext) -> i32 {
     // A thread that is not the leader takes the leader's id as it execs.
     driver::forget_thread(context.arg::<u64>(1) as u32);
     driver::forget_thread(current_tid());
+    python_stack::forget_thread(current_tid());
+    python_stack::renew(process.pid);
     torch::forget(process.pid);
     if let Some(mut record) = Record::<Executed>::reserve(Kind::Executed, process.pid) {
         let fields = record.fields();
@@ -149,6 +153,7 @@ fn sched_process_exec(context: RawTracePointContext) -> i32 {
 #[raw_tracepoint(tracepoint = "sched_process_exit")]
 fn sched_process_exit(context: RawTracePointContext) -> i32 {
     let Some(pid) = current().map(|process| process.pid) else { return 0 };
+    python_stack::forget_thread(current_tid());
     if driver::forget_thread(current_tid()) {
         announce(Kind::ThreadExited, pid);
     }
@@ -159,10 +164,24 @@ fn sched_process_exit(context: RawTracePointContext) -> i32 {
     0
 }
 
+#[raw_tracepoint(tracepoint = "mark_victim")]
+fn mark_victim(context: RawTracePointContext) -> i32 {
+    // Older kernels pass a thread id, which is nearly always the leader's; newer ones, the task.
+    let victim: u64 = context.arg(0);
+    let tgid = if victim >> 32 == 0 { victim as u32 } else { Task(victim).tgid() };
+    if let Some(process) = entry(&PROCESSES, &tgid)
+        && let Some(record) = Record::<Header>::reserve(Kind::KilledForMemory, process.pid)
+    {
+        record.submit_urgently();
+    }
+    0
+}
+
 #[inline(always)]
 fn leave(tgid: u32, pid: u32) {
     // Several threads can each find themselves the last; one of them wins the removal.
     if PROCESSES.remove(tgid).is_ok() {
+        python_stack::forget(pid);
         torch::forget(pid);
         announce(Kind::Exited, pid);
     }

@@ -1,7 +1,7 @@
 //! Writing records to the ring buffer.
 
 use aya_ebpf::{
-    bindings::{BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP},
+    bindings::{BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP, BPF_RB_RING_SIZE},
     macros::map,
     maps::{RingBuf, ring_buf::RingBufEntry},
 };
@@ -60,6 +60,11 @@ impl<T> Record<T> {
     pub fn discard(self) {
         self.0.discard(BPF_RB_NO_WAKEUP.into());
     }
+}
+
+#[inline(always)]
+pub fn is_over_half_full() -> bool {
+    RING.query(BPF_RB_AVAIL_DATA.into()) > RING.query(BPF_RB_RING_SIZE.into()) / 2
 }
 
 /// Writes a record that is a header alone.

@@ -6,6 +6,7 @@
 use core::intrinsics::{AtomicOrdering::SeqCst, atomic_cxchg, atomic_xadd, atomic_xchg};
 
 use aya_ebpf::{
+    Global,
     macros::map,
     maps::{Array, HashMap},
 };
@@ -13,6 +14,10 @@ use tracer_common::maps::State;
 
 #[map]
 static STATE: Array<State> = Array::with_max_entries(1, 0);
+
+/// Non-zero if every allocation is to have its stack, and not only those that fail.
+#[unsafe(no_mangle)]
+pub static WANTS_STACKS: Global<u8> = Global::new(0);
 
 #[inline(always)]
 pub fn state() -> Option<&'static mut State> {

@@ -36,7 +36,27 @@ pub fn before_driver_change(pid: u32, is_growth: bool) {
     let Some(watch) = entry(&TORCH_WATCHES, &pid) else { return };
     if is_growth || watch.has_grown != 0 {
         watch.has_grown = is_growth.into();
-        copy_counters(pid, watch, TorchTrigger::DriverCall as u32);
+        copy_counters(pid, watch, TorchTrigger::Moment as u32);
+    }
+    watch.has_shrunk = (!is_growth).into();
+}
+
+/// Copies the counters if they may differ from what PyTorch last reported for a tensor: it makes
+/// no such report when it empties its cache.
+#[inline(always)]
+pub fn after_any_release(pid: u32) {
+    if let Some(watch) = entry(&TORCH_WATCHES, &pid)
+        && watch.has_shrunk != 0
+    {
+        watch.has_shrunk = 0;
+        copy_counters(pid, watch, TorchTrigger::Moment as u32);
+    }
+}
+
+#[inline(always)]
+pub fn copy_now(pid: u32) {
+    if let Some(watch) = entry(&TORCH_WATCHES, &pid) {
+        copy_counters(pid, watch, TorchTrigger::Moment as u32);
     }
 }
 
@@ -77,7 +97,7 @@ fn find_allocators(watch: &TorchWatch) -> Option<(u64, u64)> {
 }
 
 #[inline(never)]
-pub fn copy_counters(pid: u32, watch: &TorchWatch, trigger: u32) {
+fn copy_counters(pid: u32, watch: &TorchWatch, trigger: u32) {
     let (pointers, count) = find_allocators(watch).unwrap_or((0, 0));
     let mut copied = 0;
     for ordinal in 0..TORCH_DEVICES {

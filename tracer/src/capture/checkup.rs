@@ -9,7 +9,7 @@ use super::{
     probes::{self, Probes, catalog::Layer, seccomp},
     sensors::{host, nvml},
 };
-use crate::model::units::Unit;
+use crate::model::{event::Detail, units::Unit};
 
 /// A cold driver can take seconds to wake its devices.
 const NVML_PATIENCE: Duration = Duration::from_secs(10);
@@ -24,7 +24,7 @@ pub fn run(library_path: Option<&OsStr>) -> Vec<Check> {
     let mut checks = Vec::new();
     let mut check = |subject, outcome| checks.push(Check { subject, outcome });
     let host = host::describe();
-    match Probes::load() {
+    match Probes::load(&Detail::default()) {
         Ok(mut probes) => {
             check("eBPF", Ok(format!("the programs load on Linux {}", host.kernel)));
             let error = Unit::Auto.format(host::resident_error_bytes(host.cpus));
@@ -88,7 +88,7 @@ fn reading_memory() -> Result<String, String> {
 
 fn driver(library_path: Option<&OsStr>) -> Result<String, String> {
     let describe = |path: std::path::PathBuf| {
-        let library = Library::read(&open_regular(&path)?)
+        let library = Library::read(&open_regular(&path)?, &Detail::default())
             .ok()
             .filter(|library| library.layer == Some(Layer::Driver))?;
         Some(format!("{} has {} functions to probe", path.display(), library.calls.len()))

@@ -15,13 +15,14 @@ use super::{
     probes::catalog::Layer,
     program,
     sensors::{
-        host,
+        cgroup, host,
         nvml::Inventory,
         processes::{TreeScanner, sweep_resident},
         torch::TorchSensor,
         visible_devices::Variables,
     },
     sink::Sink,
+    stacks::{python::Interpreters, unwinding::Unwinding},
     target::Target,
 };
 use crate::model::{
@@ -32,6 +33,7 @@ use crate::model::{
 
 /// With the kernel programs, procfs only corrects their count.
 const PROBED_SWEEP_INTERVAL: Duration = Duration::from_millis(500);
+const FREE_BLOCKS_INTERVAL: Duration = Duration::from_millis(500);
 /// How soon to look again at a PyTorch that is still loading.
 const LOADING_INTERVAL: Duration = Duration::from_millis(20);
 
@@ -40,6 +42,9 @@ pub struct Inspector {
     pub discovery: Discovery,
     pub torch: TorchSensor,
     pub notices: Notices,
+    pub interpreters: Option<Interpreters>,
+    /// None unless stacks were asked for.
+    pub unwinding: Option<Unwinding>,
     pub inventory: Arc<OnceLock<Inventory>>,
     /// None where the kernel will not announce libraries; then they are looked for.
     pub loads: Option<Loads>,
@@ -65,6 +70,7 @@ impl Inspector {
             scanner.start(target.root(), &self.sink);
             scanner.scan(&self.sink);
         }
+        self.read_memory_limit(target.root());
         if !target.is_running() {
             return;
         }
@@ -81,11 +87,13 @@ impl Inspector {
         self.resolve_devices();
         self.torch.advance_all(&mut self.discovery, &self.sink);
         self.torch.poll(Occasion::Poll, &self.sink);
+        self.torch.read_free_blocks(None, &self.sink);
         self.sweep();
     }
 
     pub fn run(mut self, interval: Duration) {
         let mut counters = Pacer::new(interval);
+        let mut blocks = Pacer::new(interval.max(FREE_BLOCKS_INTERVAL));
         let mut procfs =
             Pacer::new(if self.scanner.is_some() { interval } else { interval.max(PROBED_SWEEP_INTERVAL) });
         loop {
@@ -100,13 +108,21 @@ impl Inspector {
                 let is_own = |pid| ledger.tree.live.contains_key(&pid) || ledger.tree.has_ended(pid);
                 heard.mappings.into_iter().filter(|(_, mapping)| is_own(mapping.pid)).collect()
             });
-            let (mut initialising, mut finish) = (Vec::new(), None);
+            let (mut initialising, mut refused, mut finish) = (Vec::new(), Vec::new(), None);
             for notice in self.notices.take() {
                 match notice {
                     Notice::Gone(pid) => self.forget(pid),
                     Notice::DriverInitialising(pid) => initialising.push(pid),
+                    Notice::OutOfMemory(pid) => refused.push(pid),
+                    Notice::KilledForMemory(pid) => self.read_memory_limit(pid),
                     Notice::Finish(answer) => finish = Some(answer),
                 }
+            }
+            // First, since the job is about to free what its error lets go of.
+            refused.dedup();
+            for pid in refused {
+                self.torch.find_counters(pid);
+                self.torch.read_free_blocks(Some(pid), &self.sink);
             }
             for (mapped_ns, mapping) in own {
                 self.consider(mapping, Some(mapped_ns));
@@ -120,11 +136,11 @@ impl Inspector {
                 self.torch.advance_all(&mut self.discovery, &self.sink);
             }
             if let Some(answer) = finish {
+                self.torch.poll(Occasion::Poll, &self.sink);
+                self.torch.read_free_blocks(None, &self.sink);
                 self.torch.poll(Occasion::End, &self.sink);
                 self.sweep();
-                let mut links = self.discovery.take_links();
-                links.extend(self.torch.take_links());
-                let _ = answer.send(links);
+                let _ = answer.send(self.discovery.take_links());
                 // The tracepoints must outlast the last reading of the kernel's totals.
                 return std::mem::forget(self);
             }
@@ -132,6 +148,7 @@ impl Inspector {
                 self.torch.advance_all(&mut self.discovery, &self.sink);
                 self.torch.poll(Occasion::Poll, &self.sink);
             });
+            blocks.run_if_due(|| self.torch.read_free_blocks(None, &self.sink));
             let mut changed = Vec::new();
             procfs.run_if_due(|| changed = self.sweep_for_changes());
             changed.into_iter().for_each(|pid| self.rescan(pid));
@@ -168,6 +185,7 @@ impl Inspector {
 
     fn forget(&mut self, pid: Pid) {
         self.torch.remove(pid);
+        self.discovery.forget(pid);
         self.memo.code_bytes.remove(&pid);
         self.memo.environment_read.remove(&pid);
         self.memo.unresolved.retain(|(waiting, _)| *waiting != pid);
@@ -227,14 +245,51 @@ impl Inspector {
                 _ => {}
             }
         }
+        self.hook(&loaded);
         if loaded.library.is_python {
+            if let Some(Err(error)) =
+                self.interpreters.as_mut().map(|interpreters| interpreters.watch(&loaded))
+                && self.is_live(pid)
+            {
+                self.sink.process(
+                    pid,
+                    ProcessChange::Unsupported { reason: format!("no Python stacks: {error:#}") },
+                );
+            }
             self.sink
                 .process(pid, ProcessChange::Versions { python: host::python_version(&loaded), torch: None });
         }
-        if loaded.library.torch_allocator.is_some()
-            && self.sink.read(|ledger| ledger.tree.live.contains_key(&pid))
-        {
+        if loaded.library.torch_allocator.is_some() && self.is_live(pid) {
             self.torch.add(&loaded, &mut self.discovery, &self.sink);
+        }
+    }
+
+    /// Puts in place what `--stacks` and `--phases` need of one library in one process.
+    fn hook(&mut self, loaded: &Loaded) {
+        let (pid, hooks) = (loaded.mapping.pid, &loaded.library.hooks);
+        if let Some(unwinding) = &self.unwinding {
+            unwinding.mapped(loaded.mapping.clone());
+        }
+        let mut problem = hooks.problem.map(str::to_owned);
+        if !hooks.hot.is_empty()
+            && let Err(error) = self.discovery.probe_process(loaded, &hooks.hot)
+            && crate::capture::sensors::processes::stat(pid).is_some()
+        {
+            problem = Some(format!(
+                "--stacks and --phases miss what {} does: {error:#}",
+                loaded.mapping.file.path.display()
+            ));
+        }
+        problem.into_iter().for_each(|reason| self.sink.process(pid, ProcessChange::Unsupported { reason }));
+    }
+
+    fn is_live(&self, pid: Pid) -> bool {
+        self.sink.read(|ledger| ledger.tree.live.contains_key(&pid))
+    }
+
+    fn read_memory_limit(&self, pid: Pid) {
+        if let Some(bytes) = cgroup::Cgroup::of(pid).and_then(|cgroup| cgroup.limit_bytes()) {
+            self.sink.process(pid, ProcessChange::MemoryLimit { bytes });
         }
     }
 
@@ -245,6 +300,7 @@ impl Inspector {
         }
         let libraries = self.discovery.libraries_of(pid);
         self.read_environment(pid, &libraries);
+        libraries.iter().for_each(|loaded| self.hook(loaded));
         // A process forked after `import torch` has mapped nothing itself.
         for loaded in libraries.iter().filter(|loaded| loaded.library.torch_allocator.is_some()) {
             self.torch.add(loaded, &mut self.discovery, &self.sink);

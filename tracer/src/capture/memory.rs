@@ -14,6 +14,11 @@ pub trait Memory {
         (self.read_some(address, value.as_mut_bytes()) == size_of::<T>()).then_some(value)
     }
 
+    /// The same kind of value from many places; none if any cannot be read.
+    fn read_each<T: FromBytes + IntoBytes>(&self, addresses: &[u64]) -> Option<Vec<T>> {
+        addresses.iter().map(|&address| self.read(address)).collect()
+    }
+
     /// The zero-terminated string at `address`, cut at `max_bytes`.
     fn read_string(&self, address: u64, max_bytes: usize) -> Vec<u8> {
         let mut bytes = vec![0; max_bytes];
@@ -26,12 +31,34 @@ pub trait Memory {
 #[derive(Clone, Copy)]
 pub struct ProcessMemory(pub Pid);
 
+impl ProcessMemory {
+    /// Fills `buffer` with an equal share from each address.
+    fn gather(&self, addresses: &[u64], buffer: &mut [u8]) -> usize {
+        let iov_len = buffer.len() / addresses.len();
+        let local = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
+        let remote: Vec<_> =
+            addresses.iter().map(|&address| libc::iovec { iov_base: address as *mut _, iov_len }).collect();
+        // SAFETY: the kernel writes only to `buffer`, and checks the remote ranges itself.
+        let read_bytes = unsafe {
+            libc::process_vm_readv(self.0 as i32, &local, 1, remote.as_ptr(), remote.len() as _, 0)
+        };
+        read_bytes.max(0) as usize
+    }
+}
+
 impl Memory for ProcessMemory {
     fn read_some(&self, address: u64, buffer: &mut [u8]) -> usize {
-        let local = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
-        let remote = libc::iovec { iov_base: address as *mut _, iov_len: buffer.len() };
-        // SAFETY: the kernel writes only to `buffer`, and checks the remote range itself.
-        let read_bytes = unsafe { libc::process_vm_readv(self.0 as i32, &local, 1, &remote, 1, 0) };
-        read_bytes.max(0) as usize
+        self.gather(&[address], buffer)
+    }
+
+    fn read_each<T: FromBytes + IntoBytes>(&self, addresses: &[u64]) -> Option<Vec<T>> {
+        const MOST_A_CALL: usize = libc::UIO_MAXIOV as usize;
+        let mut values: Vec<T> = addresses.iter().map(|_| T::new_zeroed()).collect();
+        for (addresses, values) in addresses.chunks(MOST_A_CALL).zip(values.chunks_mut(MOST_A_CALL)) {
+            if self.gather(addresses, values.as_mut_bytes()) != size_of_val(values) {
+                return None;
+            }
+        }
+        Some(values)
     }
 }

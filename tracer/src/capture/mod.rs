@@ -11,7 +11,8 @@ pub mod probes;
 mod program;
 mod reader;
 pub mod sensors;
-mod sink;
+pub mod sink;
+mod stacks;
 pub mod target;
 
 use std::{
@@ -26,7 +27,7 @@ use parking_lot::Mutex;
 use crate::{
     ledger::Ledger,
     model::{
-        event::{Run, What},
+        event::{Detail, Run, What},
         host::Source,
     },
 };
@@ -43,6 +44,7 @@ use probes::{
 use reader::Reader;
 use sensors::{nvml, processes::TreeScanner, torch::TorchSensor};
 use sink::Sink;
+use stacks::{StackNumbers, callers::Callers, unwinding::Unwinding};
 use target::Target;
 
 /// How long a job's start is put off for NVML's first answer, which shows who else is on the GPUs.
@@ -51,10 +53,13 @@ const LAUNCH_PATIENCE: Duration = Duration::from_millis(200);
 const ATTACH_PATIENCE: Duration = Duration::from_secs(3);
 /// How long the report is put off for a source's last reading.
 const FINISH_PATIENCE: Duration = Duration::from_secs(1);
+/// Naming frames means reading the symbols of libraries of a gigabyte.
+const UNWINDING_PATIENCE: Duration = Duration::from_secs(20);
 
 pub struct Settings {
     pub interval: Duration,
     pub uses_probes: bool,
+    pub detail: Detail,
     /// Measure sharing even where that stalls the job.
     pub wants_pss: bool,
     /// The job's `LD_LIBRARY_PATH`.
@@ -70,6 +75,7 @@ pub struct Capture {
     notifier: Notifier,
     driver: mpsc::Sender<nvml::Request>,
     kernel_totals: Option<Arc<Mutex<KernelTotals>>>,
+    unwinding: Option<Unwinding>,
     /// Until [`Capture::follow`].
     inspector: Option<Inspector>,
 }
@@ -92,9 +98,13 @@ impl Capture {
             is_attached: target.is_running(),
             resident_error_bytes: sensors::host::resident_error_bytes(host.cpus),
             host,
+            detail: settings.detail.clone(),
         };
-        let probes =
-            if settings.uses_probes { Probes::load() } else { Err(anyhow!("--no-probes was given")) };
+        let probes = if settings.uses_probes {
+            Probes::load(&settings.detail)
+        } else {
+            Err(anyhow!("--no-probes was given"))
+        };
         // Listening comes before looking, so that no library falls between the two.
         let loads = probes
             .is_ok()
@@ -105,8 +115,24 @@ impl Capture {
         }
         let probes = probes.and_then(|mut probes| probes.adopt(target).map(|()| probes));
 
-        let (mut discovery, watches, kernel_totals) = match probes {
-            Ok(Probes { mut attacher, ring, totals, torch_watches, logger, host_memory_problem }) => {
+        let numbers = Arc::new(StackNumbers::default());
+        let unwinding =
+            settings.detail.stacks.then(|| Unwinding::start(&sink, numbers.clone())).transpose()?;
+        let (mut discovery, watches, interpreters, kernel_totals) = match probes {
+            Err(error) if settings.detail.stacks || settings.detail.phases => {
+                return Err(error.context(
+                    "--stacks, --phases and --step-on need probes; run gputrace with sudo, or leave them out",
+                ));
+            }
+            Ok(Probes {
+                mut attacher,
+                ring,
+                totals,
+                torch_watches,
+                interpreters,
+                logger,
+                host_memory_problem,
+            }) => {
                 let allocators_problem = return_probe_problem(&mut attacher);
                 let probes_allocators = allocators_problem.is_none();
                 sink.source(Source::ProcessProbes, None);
@@ -114,15 +140,20 @@ impl Capture {
                 sink.source(Source::AllocatorProbes, allocators_problem);
                 let totals = Arc::new(Mutex::new(totals));
                 let reader = Reader::new(&ring, totals.clone(), logger)?;
-                sink.connect(Ring::new(ring, notifier.clone()));
+                sink.connect(Ring::new(ring, notifier.clone(), Callers::new(numbers, unwinding.clone())));
                 spawn("ring", &sink, |sink| reader.run(sink))?;
-                (Discovery::new(Some(attacher), probes_allocators), Some(torch_watches), Some(totals))
+                (
+                    Discovery::new(Some(attacher), probes_allocators, settings.detail.clone()),
+                    Some(torch_watches),
+                    Some(interpreters),
+                    Some(totals),
+                )
             }
             Err(error) => {
                 for source in [Source::ProcessProbes, Source::HostMemoryProbe, Source::AllocatorProbes] {
                     sink.source(source, Some(format!("{error:#}")));
                 }
-                (Discovery::new(None, false), None, None)
+                (Discovery::new(None, false, Detail::default()), None, None, None)
             }
         };
         for path in discover::search::likely_drivers(settings.library_path.as_deref()) {
@@ -134,6 +165,8 @@ impl Capture {
             discovery,
             torch: TorchSensor::new(watches),
             notices,
+            interpreters,
+            unwinding: unwinding.clone(),
             inventory,
             loads: loads.filter(|_| scanner.is_none()),
             scanner,
@@ -147,6 +180,7 @@ impl Capture {
             notifier,
             driver,
             kernel_totals,
+            unwinding,
             inspector: Some(inspector),
         };
         if !target.is_running() {
@@ -173,6 +207,11 @@ impl Capture {
         self.sink.read(read)
     }
 
+    /// For reading the ledger from another thread.
+    pub fn reader(&self) -> Arc<Sink> {
+        self.sink.clone()
+    }
+
     /// Takes the last readings and closes the ledger. The probes that are returned should be
     /// detached after the report is out, since that takes a while.
     pub fn finish(&self, exit_code: Option<u8>) -> Links {
@@ -188,6 +227,9 @@ impl Capture {
         });
         if let Some(totals) = &self.kernel_totals {
             totals.lock().read_all(&self.sink);
+        }
+        if let Some(unwinding) = &self.unwinding {
+            unwinding.flush(UNWINDING_PATIENCE);
         }
         self.sink.submit(What::Ended { exit_code });
         links

@@ -14,6 +14,9 @@ use crate::model::Pid;
 pub enum Notice {
     /// The process has entered the call that reads its visible-device variables.
     DriverInitialising(Pid),
+    /// PyTorch has refused the process an allocation.
+    OutOfMemory(Pid),
+    KilledForMemory(Pid),
     /// The process has exited or exec'd.
     Gone(Pid),
     /// Take last readings, answer, and stop.

@@ -57,6 +57,18 @@ pub struct Trace {
     #[command(flatten)]
     pub presentation: Presentation,
 
+    /// Show who holds the memory, by source line; probes each tensor
+    #[arg(long, conflicts_with = "no_probes")]
+    pub stacks: bool,
+
+    /// Show NVTX and record_function ranges, backward passes and steps; probes each tensor
+    #[arg(long, conflicts_with = "no_probes")]
+    pub phases: bool,
+
+    /// Cut steps at the end of this range, not at the optimizer's; implies --phases
+    #[arg(long, value_name = "NAME", conflicts_with = "no_probes")]
+    pub step_on: Option<String>,
+
     /// How often to poll PyTorch's counters and the devices
     #[arg(long, value_name = "TIME", value_parser = interval, default_value = "100ms")]
     pub interval: Duration,

@@ -41,8 +41,11 @@ impl Attached {
     pub fn wait(self, capture: &Capture, root: Pid, options: &Trace) {
         let Self { runtime, signals: [mut interrupt, mut terminate, mut hang_up] } = self;
         say(format_args!("attached to pid {root}; Ctrl-C ends the tracing and leaves the job running"));
-        let is_live =
-            stderr().is_terminal() && std::env::var_os("TERM").is_none_or(|terminal| terminal != "dumb");
+        // The steps' own lines take its place.
+        let shows_steps = options.phases || options.step_on.is_some();
+        let is_live = !shows_steps
+            && stderr().is_terminal()
+            && std::env::var_os("TERM").is_none_or(|terminal| terminal != "dumb");
         let watch = async {
             while capture.read(|ledger| !ledger.tree.live.is_empty()) {
                 if is_live {

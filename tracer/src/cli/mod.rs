@@ -5,6 +5,7 @@ mod attached;
 mod doctor;
 mod output_file;
 mod outputs;
+mod step_lines;
 mod trace;
 
 use std::{fmt::Display, io::Write, process::ExitCode};

@@ -4,13 +4,14 @@ use std::io::{stderr, stdout};
 
 use anyhow::{Result, ensure};
 
-use super::{OWN_FAILURE, arguments::Trace, attached::Attached, outputs::Outputs, say};
+use super::{OWN_FAILURE, arguments::Trace, attached::Attached, outputs::Outputs, say, step_lines};
 use crate::{
     capture::{
         Capture, Settings,
         launch::{HeldJob, Invoker},
         target::Target,
     },
+    model::event::Detail,
     report::schema::Report,
 };
 
@@ -25,6 +26,11 @@ pub fn run(options: &Trace) -> Result<u8> {
     let settings = Settings {
         interval: options.interval,
         uses_probes: !options.no_probes,
+        detail: Detail {
+            stacks: options.stacks,
+            phases: options.phases || options.step_on.is_some(),
+            step_on: options.step_on.clone(),
+        },
         wants_pss: options.pss,
         library_path: invoker.var("LD_LIBRARY_PATH").map(ToOwned::to_owned),
     };
@@ -33,7 +39,7 @@ pub fn run(options: &Trace) -> Result<u8> {
         let attached = Attached::catch_signals()?;
         let mut capture = Capture::prepare(target, &settings)?;
         capture.follow()?;
-        attached.wait(&capture, target.root(), options);
+        while_showing_steps(&capture, &settings, options, || attached.wait(&capture, target.root(), options));
         (capture, None)
     } else {
         invoker.warning().into_iter().for_each(say);
@@ -44,7 +50,7 @@ pub fn run(options: &Trace) -> Result<u8> {
         if let Err(error) = capture.follow() {
             say(format_args!("{error:#}"));
         }
-        let exit_code = job.wait()?;
+        let exit_code = while_showing_steps(&capture, &settings, options, || job.wait())?;
         (capture, Some(exit_code))
     };
 
@@ -58,4 +64,17 @@ pub fn run(options: &Trace) -> Result<u8> {
         0 if !is_written => OWN_FAILURE,
         code => code,
     })
+}
+
+fn while_showing_steps<T>(
+    capture: &Capture,
+    settings: &Settings,
+    options: &Trace,
+    wait: impl FnOnce() -> T,
+) -> T {
+    if settings.detail.phases {
+        step_lines::print_during(capture, options.presentation.unit, wait)
+    } else {
+        wait()
+    }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 
-use crate::model::call::MemoryKind;
+use crate::model::{call::MemoryKind, stack::Origin};
 
 /// Some memory, and the account that it is charged to.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -12,6 +12,13 @@ pub struct Block {
     pub bytes: u64,
     pub kind: MemoryKind,
     pub account: u32,
+    pub origin: Origin,
+}
+
+impl Block {
+    pub fn is_on_device(&self) -> bool {
+        matches!(self.kind, MemoryKind::Device | MemoryKind::Pooled)
+    }
 }
 
 /// Memory from the virtual-memory allocator. It lives while it has a handle or a mapping.
@@ -64,6 +71,10 @@ impl Allocations {
             .flat_map(|table| table.extract_if(|_, block| block.account == account))
             .map(|(_, block)| block)
             .collect()
+    }
+
+    pub fn blocks(&self) -> impl Iterator<Item = &Block> {
+        self.by_address.values().chain(self.physical.values().map(|physical| &physical.block))
     }
 
     pub fn create(&mut self, handle: u64, block: Block) {

@@ -1,8 +1,11 @@
 //! The host's devices, and the tree's totals over them.
 
 use super::{
+    fragmentation::AllocatorSummary,
     gauge::Gauge,
+    holders::Holders,
     scope::{Gauges, Scope},
+    timeline::{Timeline, Track},
 };
 use crate::model::{
     event::DeviceTotal,
@@ -35,6 +38,7 @@ pub struct Utilisation {
     pub samples: u64,
     pub sum_percent: u64,
     pub max_percent: u32,
+    pub last_percent: Option<u32>,
 }
 
 #[derive(Clone, Debug)]
@@ -43,11 +47,25 @@ pub struct Totals {
     pub devices: Vec<DeviceAccount>,
     /// Some memory was never placed on a device.
     pub has_unplaced_memory: bool,
+    /// Who holds the tensors, and the driver's allocations; none unless stacks were asked for.
+    pub tensor_holders: Option<Holders>,
+    pub allocation_holders: Option<Holders>,
+    /// What is left to say of each PyTorch allocator whose process has ended.
+    pub allocators: Vec<AllocatorSummary>,
+    pub timeline: Timeline,
 }
 
 impl Default for Totals {
     fn default() -> Self {
-        Self { tree: Scope::default(), devices: vec![DeviceAccount::default()], has_unplaced_memory: false }
+        Self {
+            tree: Scope::default(),
+            devices: vec![DeviceAccount::default()],
+            has_unplaced_memory: false,
+            tensor_holders: None,
+            allocation_holders: None,
+            allocators: Vec::new(),
+            timeline: Timeline::default(),
+        }
     }
 }
 
@@ -91,6 +109,7 @@ impl Totals {
                 }
             }
             if let Some(percent) = reading.utilisation_percent {
+                device.utilisation.last_percent = Some(percent);
                 device.utilisation.samples += 1;
                 device.utilisation.sum_percent += u64::from(percent);
                 device.utilisation.max_percent = device.utilisation.max_percent.max(percent);
@@ -98,13 +117,28 @@ impl Totals {
         }
         if let Some(bytes) = used_devices_bytes {
             self.tree.gauges[Metric::GpuDevice].set(bytes, at_ns);
+            self.timeline.set(Track::Memory(Metric::GpuDevice), bytes, at_ns);
+        }
+        let used = self.devices.iter().filter(|device| device.scope.was_used());
+        if let Some(percent) = mean(used.filter_map(|device| device.utilisation.last_percent)) {
+            self.timeline.set(Track::Utilisation, percent.into(), at_ns);
         }
     }
 
     pub fn settle(&mut self, at_ns: u64) {
-        self.tree.settle(at_ns);
         for device in &mut self.devices {
             device.scope.settle(at_ns);
+        }
+        if !self.tree.settle(at_ns) {
+            return;
+        }
+        for holders in [&mut self.tensor_holders, &mut self.allocation_holders].into_iter().flatten() {
+            holders.settle(at_ns);
+        }
+        for metric in
+            [Metric::TorchAllocated, Metric::TorchReserved, Metric::GpuAllocations, Metric::GpuProcess]
+        {
+            self.timeline.set(Track::Memory(metric), self.tree.gauges[metric].bytes.unwrap_or(0), at_ns);
         }
     }
 
@@ -117,4 +151,9 @@ impl Totals {
     ) -> [&'a mut Gauge; 3] {
         [&mut process[metric], &mut self.devices[device].scope.gauges[metric], &mut self.tree.gauges[metric]]
     }
+}
+
+pub fn mean(percents: impl Iterator<Item = u32>) -> Option<u32> {
+    let (sum, count) = percents.fold((0_u32, 0), |(sum, count), percent| (sum + percent.min(100), count + 1));
+    sum.checked_div(count)
 }

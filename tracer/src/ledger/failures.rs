@@ -1,18 +1,46 @@
-//! A bounded list of the allocations that were refused.
+//! The allocations that were refused, each with what the device held at that moment.
 
-use super::devices::DeviceId;
-use crate::model::{Pid, call::Failure};
+use super::{Ledger, devices::DeviceId, gpu::DriverPart, scope::Usage};
+use crate::model::{
+    Pid, ThreadKey,
+    call::{Failure, MemoryKind},
+    stack::Caller,
+    torch::{FreeBlocks, TensorChange},
+};
 
 /// A job that retries with ever smaller sizes fails a few dozen times; this is well above that.
 const MAX_LISTED: usize = 256;
+/// Past the limit the latest are kept too, since the last one is usually the fatal one.
+const LATEST_KEPT: usize = 64;
+/// A reading this soon after a failure still describes it.
+const AFTERMATH_NS: u64 = 1_000_000_000;
+
+/// The name under which PyTorch's own errors are listed.
+pub const TORCH_ERROR: &str = "torch.OutOfMemoryError";
+
+#[derive(Clone, Debug)]
+pub struct Occupant {
+    pub pid: Pid,
+    pub name: Option<String>,
+    pub bytes: u64,
+    pub is_in_job: bool,
+}
 
 #[derive(Clone, Debug)]
 pub struct FailureEntry {
     pub pid: Pid,
+    thread: ThreadKey,
     pub device: DeviceId,
     pub failure: Failure,
+    pub caller: Caller,
+    pub driver: DriverPart,
     pub first_at_ns: u64,
     pub count: u64,
+    /// The process's own use of the device.
+    pub usage: Usage,
+    pub others: Vec<Occupant>,
+    pub free_blocks: Option<FreeBlocks>,
+    awaits_charges: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -22,17 +50,176 @@ pub struct Failures {
 }
 
 impl Failures {
-    /// Identical failures share an entry.
-    pub fn add(&mut self, pid: Pid, device: DeviceId, failure: Failure, at_ns: u64) {
-        let mut newest_first = self.listed.iter_mut().rev();
-        if let Some(entry) =
-            newest_first.find(|entry| (entry.pid, entry.device) == (pid, device) && entry.failure == failure)
-        {
-            entry.count += 1;
-        } else if self.listed.len() < MAX_LISTED {
-            self.listed.push(FailureEntry { pid, device, failure, first_at_ns: at_ns, count: 1 });
-        } else {
-            self.omitted += 1;
+    pub fn awaits_charges(&self) -> bool {
+        self.listed.last().is_some_and(|entry| entry.awaits_charges)
+    }
+
+    fn add(&mut self, entry: FailureEntry) {
+        if self.listed.len() >= MAX_LISTED {
+            self.omitted += self.listed.remove(MAX_LISTED - LATEST_KEPT).count;
         }
+        self.listed.push(entry);
+    }
+}
+
+impl Ledger {
+    /// Identical refusals by the driver share an entry.
+    pub(super) fn refuse_call(
+        &mut self,
+        pid: Pid,
+        thread: ThreadKey,
+        failure: Failure,
+        caller: Caller,
+        at_ns: u64,
+    ) {
+        let mut device = None;
+        self.with_gpu(pid, |gpu, _, totals| {
+            device = (!gpu.absorb_refusal(thread, &failure)).then(|| gpu.device_of(&failure, thread, totals));
+            false
+        });
+        let Some(device) = device else { return };
+        let is_same = |entry: &&mut FailureEntry| {
+            (entry.pid, entry.device, entry.caller) == (pid, device, caller) && entry.failure == failure
+        };
+        if let Some(entry) = self.failures.listed.iter_mut().rev().find(is_same) {
+            entry.count += 1;
+            return;
+        }
+        let driver = DriverPart::Refused { bytes: failure.bytes };
+        let entry = self.describe_failure((pid, thread), device, failure, caller, driver, at_ns);
+        self.failures.add(entry);
+    }
+
+    pub(super) fn refuse_tensor(&mut self, pid: Pid, thread: ThreadKey, refusal: TensorChange, at_ns: u64) {
+        let mut outcome = None;
+        self.with_gpu(pid, |gpu, _, totals| {
+            outcome = Some(gpu.refuse_tensor(thread, refusal, at_ns, totals));
+            true
+        });
+        let Some((device, driver)) = outcome else { return };
+        // Its attempts are listed where they could not be seen to be PyTorch's, as on a first use.
+        if let DriverPart::Refused { bytes } = driver {
+            self.failures.listed.retain(|entry| {
+                let is_attempt = (entry.pid, entry.thread, entry.caller) == (pid, thread, refusal.caller)
+                    && entry.failure.bytes == bytes
+                    && entry.failure.function != TORCH_ERROR;
+                !(is_attempt && at_ns.saturating_sub(entry.first_at_ns) < AFTERMATH_NS)
+            });
+        }
+        let failure = Failure {
+            function: TORCH_ERROR.into(),
+            kind: MemoryKind::Device,
+            bytes: refusal.bytes.unsigned_abs(),
+            error_code: Failure::OUT_OF_MEMORY,
+            ordinal: Some(refusal.ordinal),
+        };
+        let entry = self.describe_failure((pid, thread), device, failure, refusal.caller, driver, at_ns);
+        self.failures.add(entry);
+    }
+
+    pub(super) fn read_free_blocks(&mut self, pid: Pid, blocks: FreeBlocks, at_ns: u64) {
+        let mut device = None;
+        self.with_gpu(pid, |gpu, _, totals| {
+            device = gpu.read_free_blocks(blocks.clone(), at_ns, totals);
+            false
+        });
+        let recent = self
+            .failures
+            .listed
+            .iter_mut()
+            .rev()
+            .take_while(|entry| at_ns.saturating_sub(entry.first_at_ns) < AFTERMATH_NS);
+        for entry in recent.filter(|entry| (entry.pid, Some(entry.device)) == (pid, device)) {
+            // Once the job has freed anything, its blocks are no longer those that were too small.
+            let is_unchanged = (blocks.counters.allocated.bytes, blocks.counters.reserved.bytes)
+                == (entry.usage.tensors_bytes as u64, entry.usage.reserved_bytes as u64);
+            if is_unchanged && entry.free_blocks.is_none() {
+                entry.free_blocks = Some(blocks.clone());
+            }
+        }
+    }
+
+    /// A neighbour or a context may have come since the poll before a failure, so the poll after
+    /// it counts too.
+    pub(super) fn revisit_failures(&mut self, began_ns: u64) {
+        for position in 0..self.failures.listed.len() {
+            let entry = &self.failures.listed[position];
+            if !entry.awaits_charges || began_ns < entry.first_at_ns {
+                continue;
+            }
+            let is_fresh = began_ns - entry.first_at_ns < AFTERMATH_NS;
+            let outsiders = self.outsiders_on(entry.device);
+            let usage = self.gpu(entry.pid).map(|gpu| gpu.usage(Some(entry.device)));
+            let entry = &mut self.failures.listed[position];
+            entry.awaits_charges = false;
+            let outside_bytes = |others: &[Occupant]| {
+                others.iter().filter(|other| !other.is_in_job).map(|other| other.bytes).sum::<u64>()
+            };
+            if is_fresh && outside_bytes(&outsiders) > outside_bytes(&entry.others) {
+                entry.others.retain(|other| other.is_in_job);
+                entry.others.extend(outsiders);
+            }
+            if let Some(now) =
+                usage.filter(|now| is_fresh && entry.usage.charged_processes < now.charged_processes)
+            {
+                entry.usage.charged_bytes =
+                    entry.usage.footprint_bytes + (now.charged_bytes - now.footprint_bytes).max(0);
+                entry.usage.charged_processes = 1;
+            }
+        }
+    }
+
+    fn describe_failure(
+        &self,
+        (pid, thread): (Pid, ThreadKey),
+        device: DeviceId,
+        failure: Failure,
+        caller: Caller,
+        driver: DriverPart,
+        at_ns: u64,
+    ) -> FailureEntry {
+        let is_explained = failure.error_code == Failure::OUT_OF_MEMORY && failure.kind != MemoryKind::Pinned;
+        let mut others = Vec::new();
+        if is_explained {
+            let siblings = self.tree.live.values().filter(|live| live.process.pid != pid);
+            others.extend(siblings.filter_map(|live| {
+                let bytes = live.gpu.as_ref()?.usage(Some(device)).charged_bytes as u64;
+                let name = Some(live.process.program.name.clone());
+                (bytes > 0).then_some(Occupant { pid: live.process.pid, name, bytes, is_in_job: true })
+            }));
+            others.extend(self.outsiders_on(device));
+        }
+        let usage = self.gpu(pid).map(|gpu| gpu.usage(Some(device))).unwrap_or_default();
+        FailureEntry {
+            pid,
+            thread,
+            device,
+            failure,
+            caller,
+            driver,
+            first_at_ns: at_ns,
+            count: 1,
+            usage,
+            others,
+            free_blocks: None,
+            awaits_charges: is_explained,
+        }
+    }
+
+    fn outsiders_on(&self, device: DeviceId) -> Vec<Occupant> {
+        let on_device = self
+            .outsiders
+            .latest
+            .iter()
+            .filter(|charge| Some(charge.device) == self.totals.devices[device].index);
+        let occupant = |charge: &crate::model::event::Charge| {
+            Some(Occupant {
+                pid: charge.pid,
+                name: charge.name.clone(),
+                bytes: charge.bytes?,
+                is_in_job: false,
+            })
+        };
+        on_device.filter_map(occupant).collect()
     }
 }

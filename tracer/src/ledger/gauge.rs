@@ -51,6 +51,8 @@ pub struct Gauge {
     pub doubt: Option<Doubt>,
     /// For PyTorch's counters, the sum of each process's peak on each device.
     pub sum_of_peaks_bytes: u64,
+    /// One of those was only polled, so that their true total may be as high as the sum.
+    pub has_polled_part: bool,
 }
 
 impl Gauge {

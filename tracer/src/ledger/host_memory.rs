@@ -3,6 +3,7 @@
 use super::{
     Ledger,
     gauge::{Doubt, Gauge, Peak},
+    timeline::Track,
 };
 use crate::model::{
     event::{Resident, ResidentSample, SharingSample},
@@ -24,6 +25,13 @@ pub fn follow_resident(gauge: &mut Gauge, resident: Resident) {
 }
 
 impl Ledger {
+    pub(super) fn follow_tree_resident(&mut self, resident: Resident, at_ns: u64) {
+        follow_resident(&mut self.totals.tree.gauges[Metric::HostRss], resident);
+        let track = Track::Memory(Metric::HostRss);
+        self.totals.timeline.spike(track, resident.peak_bytes, resident.peak_at_ns);
+        self.totals.timeline.set(track, resident.bytes, at_ns);
+    }
+
     pub(super) fn sweep_resident(&mut self, samples: &[ResidentSample], at_ns: u64) {
         let is_probed = self.is_active(Source::HostMemoryProbe);
         let (began_ns, is_attached) = (self.began_ns, self.is_attached());
@@ -49,6 +57,7 @@ impl Ledger {
             tree.bytes = Some(0);
         } else if !is_probed {
             tree.set(sum_bytes, at_ns);
+            self.totals.timeline.set(Track::Memory(Metric::HostRss), sum_bytes, at_ns);
         } else if sum_bytes <= tree.peak_bytes() + error_bytes * samples.len() as u64 {
             // procfs sums the per-CPU parts that the probe cannot see. A larger difference than
             // those can make means that the samples were not of one moment.
@@ -65,6 +74,7 @@ impl Ledger {
         }
         let sum = |bytes: fn(&SharingSample) -> u64| samples.iter().map(bytes).sum::<u64>();
         let (rss_bytes, pss_bytes) = (sum(|sample| sample.rss_bytes), sum(|sample| sample.pss_bytes));
+        self.totals.timeline.set(Track::Memory(Metric::HostPss), pss_bytes, at_ns);
         let gauges = &mut self.totals.tree.gauges;
         gauges[Metric::HostPss].set(pss_bytes, at_ns);
         gauges[Metric::HostUss].set(sum(|sample| sample.uss_bytes), at_ns);

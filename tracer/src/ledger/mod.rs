@@ -4,32 +4,46 @@ mod allocations;
 mod contexts;
 pub mod devices;
 pub mod failures;
+pub mod fragmentation;
 pub mod gauge;
-mod gpu;
+pub mod gpu;
+pub mod holders;
 pub mod host_memory;
 pub mod make_up;
 pub mod outsiders;
+pub mod phases;
 pub mod scope;
+pub mod steps;
+pub mod timeline;
 pub mod tree;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+
+use rustc_hash::FxHashMap;
 
 use crate::model::{
-    Pid, ThreadKey,
+    Pid,
     call::Call,
-    event::{Charge, Event, Lateness, ProcessChange, Run, What},
+    event::{Charge, Event, Lateness, ProcessChange, Run, TracedCall, What},
     figure::{Metric, Quality},
     host::{Host, Source},
+    stack::{SampleId, Stack, StackId},
     torch::{TorchCoverage, TorchReading},
 };
 use devices::Totals;
 use failures::Failures;
 use gauge::{Doubt, Peak};
 use gpu::{GpuProcess, Sight};
+use holders::Holders;
 use host_memory::{HostMemory, follow_resident};
 use outsiders::Outsiders;
+use phases::Phases;
 use scope::Gauges;
+use timeline::Timeline;
 use tree::{LiveProcess, Process, Tree};
+
+/// Each reason may name a file, and a job can load any number of those.
+const MAX_UNSUPPORTED: usize = 16;
 
 #[derive(Clone, Debug, Default)]
 pub struct SourceState {
@@ -53,6 +67,11 @@ pub struct Ledger {
     pub host_memory: HostMemory,
     pub failures: Failures,
     pub outsiders: Outsiders,
+    pub phases: Phases,
+    pub stacks: FxHashMap<StackId, Stack>,
+    pub unwound: FxHashMap<SampleId, StackId>,
+    /// Why some of what was asked for is missing.
+    pub unsupported: BTreeSet<String>,
 }
 
 impl Ledger {
@@ -61,7 +80,7 @@ impl Ledger {
         self.now_ns = self.now_ns.max(event.at_ns);
         let at_ns = event.at_ns;
         match event.what {
-            What::Began(run) => (self.run, self.began_ns) = (Some(*run), at_ns),
+            What::Began(run) => self.begin(*run, at_ns),
             What::Ended { exit_code } => self.exit_code = exit_code,
             What::Source { source, problem } => {
                 let state = self.sources.entry(source).or_default();
@@ -70,22 +89,45 @@ impl Ledger {
             }
             What::Lost { total } => self.lost_events = total,
             What::Process { pid, change } => self.change_process(pid, change, at_ns),
-            What::Call { pid, thread, entered_ns, call } => self.call(pid, thread, call, entered_ns, at_ns),
+            What::Call(traced) => self.call(traced, at_ns),
+            What::Tensor { pid, change } => {
+                self.with_gpu(pid, |gpu, _, totals| gpu.change_tensor(change, at_ns, totals))
+            }
+            What::OutOfMemory { pid, thread, refusal } => self.refuse_tensor(pid, thread, refusal, at_ns),
+            What::FreeBlocks { pid, blocks } => self.read_free_blocks(pid, blocks, at_ns),
+            What::Range { pid, thread, kind, name } => self.mark_range(pid, thread, kind, name),
+            What::Stack { id, stack } => {
+                self.stacks.insert(id, stack);
+            }
+            What::Unwound { sample, stack } => {
+                self.unwound.insert(sample, stack);
+            }
             What::Torch { began_ns, readings } => self.read_torch(&readings, began_ns, at_ns),
             What::Driver { version, cuda_version, devices } => {
                 (self.versions.driver_version, self.versions.cuda_version) = (version, cuda_version);
                 devices.into_iter().for_each(|device| self.totals.describe(device));
             }
-            What::DeviceTotals(readings) => self.totals.read(&readings, at_ns),
-            What::Charges { began_ns, charges } => self.charge(charges, began_ns, at_ns),
-            What::TreeResident(resident) => {
-                follow_resident(&mut self.totals.tree.gauges[Metric::HostRss], resident)
+            What::DeviceTotals(readings) => {
+                self.totals.read(&readings, at_ns);
+                self.sample_phases();
             }
+            What::Charges { began_ns, charges } => self.charge(charges, began_ns, at_ns),
+            What::TreeResident(resident) => self.follow_tree_resident(resident, at_ns),
             What::ResidentSweep(samples) => self.sweep_resident(&samples, at_ns),
             What::SharingSweep(samples) => self.sweep_sharing(&samples, at_ns),
             What::SharingSweepSkipped { reason } => self.skip_sharing_sweep(reason),
         }
         self.totals.settle(self.now_ns);
+    }
+
+    fn begin(&mut self, run: Run, at_ns: u64) {
+        if run.detail.stacks {
+            (self.totals.tensor_holders, self.totals.allocation_holders) =
+                (Some(Holders::default()), Some(Holders::default()));
+        }
+        self.totals.timeline = Timeline::starting_at(at_ns);
+        self.phases.steps.cut_on = run.detail.step_on.clone();
+        (self.run, self.began_ns) = (Some(run), at_ns);
     }
 
     pub fn is_active(&self, source: Source) -> bool {
@@ -99,7 +141,7 @@ impl Ledger {
 
     /// Whether some process's figure from the driver no longer holds.
     pub fn wants_charges(&self) -> bool {
-        self.totals.tree.usage.uncharged_processes > 0
+        self.totals.tree.usage.uncharged_processes > 0 || self.failures.awaits_charges()
     }
 
     fn gpu(&self, pid: Pid) -> Option<&GpuProcess> {
@@ -123,7 +165,7 @@ impl Ledger {
         for live in live {
             let mut process = live.process.clone();
             if let Some(gpu) = &live.gpu {
-                gpu.conclude(&mut process.gauges, &mut totals);
+                gpu.conclude(&mut process, &mut totals);
             }
             processes.push(process);
         }
@@ -138,6 +180,7 @@ impl Ledger {
         let gpu = gpu.get_or_insert_with(|| Box::new(GpuProcess::new(sight)));
         if change(gpu, &mut process.gauges, &mut self.totals) {
             gpu.publish(&mut process.gauges, &mut self.totals, self.now_ns);
+            self.phases.observe(pid, &process.gauges, self.now_ns);
         }
     }
 
@@ -145,7 +188,8 @@ impl Ledger {
         if let Some(live) = self.tree.live.get_mut(&pid)
             && let Some(gpu) = live.gpu.take()
         {
-            gpu.withdraw(&mut live.process.gauges, &mut self.totals, self.now_ns);
+            self.phases.close(pid, self.now_ns);
+            gpu.withdraw(&mut live.process, &mut self.totals, self.now_ns);
         }
     }
 
@@ -168,7 +212,11 @@ impl Ledger {
                 self.tree.start(pid, parent, name, at_ns);
                 // Should it use the PyTorch that it inherits and never be read, that must show.
                 if self.gpu(parent).is_some_and(GpuProcess::has_torch) {
-                    let inherited = TorchCoverage::Followed { sees_resets: false, was_running: false };
+                    let inherited = TorchCoverage::Followed {
+                        sees_resets: false,
+                        sees_errors: false,
+                        was_running: false,
+                    };
                     self.change_process(pid, ProcessChange::Torch(inherited), at_ns);
                 }
             }
@@ -182,6 +230,25 @@ impl Ledger {
                 }
             }
             ProcessChange::Exited => self.end_process(pid, at_ns),
+            ProcessChange::Finalising => self.with_gpu(pid, |gpu, _, totals| {
+                gpu.finalise(totals);
+                false
+            }),
+            ProcessChange::KilledForMemory => {
+                if let Some(process) = self.tree.latest(pid) {
+                    process.killed_for_memory_ns.get_or_insert(at_ns);
+                }
+            }
+            ProcessChange::MemoryLimit { bytes } => {
+                if let Some(process) = self.tree.latest(pid) {
+                    process.memory_limit_bytes = Some(bytes);
+                }
+            }
+            ProcessChange::Unsupported { reason } => {
+                if self.unsupported.len() < MAX_UNSUPPORTED {
+                    self.unsupported.insert(reason);
+                }
+            }
             ProcessChange::ThreadExited(thread) => self.with_gpu(pid, |gpu, _, _| {
                 gpu.forget_thread(thread);
                 false
@@ -238,16 +305,10 @@ impl Ledger {
         }
     }
 
-    fn call(&mut self, pid: Pid, thread: ThreadKey, call: Call, entered_ns: u64, at_ns: u64) {
-        let mut failed_on = None;
-        self.with_gpu(pid, |gpu, _, totals| {
-            if let Call::Fail(failure) = &call {
-                failed_on = Some(gpu.device_of(failure, thread, totals));
-            }
-            gpu.apply(thread, &call, entered_ns, at_ns, totals)
-        });
-        if let (Call::Fail(failure), Some(device)) = (call, failed_on) {
-            self.failures.add(pid, device, failure, at_ns);
+    fn call(&mut self, traced: TracedCall, at_ns: u64) {
+        self.with_gpu(traced.pid, |gpu, _, totals| gpu.apply(&traced, at_ns, totals));
+        if let Call::Fail(failure) = traced.call {
+            self.refuse_call(traced.pid, traced.thread, failure, traced.origin.caller, at_ns);
         }
     }
 
@@ -304,5 +365,7 @@ impl Ledger {
                 true
             });
         }
+        self.outsiders.latest = others;
+        self.revisit_failures(began_ns);
     }
 }

@@ -18,6 +18,8 @@ pub struct Outsider {
 #[derive(Clone, Debug, Default)]
 pub struct Outsiders {
     pub seen: BTreeMap<Pid, Outsider>,
+    /// What they held at the latest poll.
+    pub latest: Vec<Charge>,
     has_baseline: bool,
 }
 

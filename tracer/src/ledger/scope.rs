@@ -39,6 +39,8 @@ usage! {
     pinned_bytes,
     /// How many of PyTorch's per-device allocators are counted.
     torch_allocators,
+    /// How many of those report every tensor.
+    traced_allocators,
     /// How many of those have not been read since the driver's total last changed.
     stale_allocators,
     /// How many processes hold memory that the probes did not see them take.
@@ -73,8 +75,8 @@ impl Gauges {
         }
     }
 
-    /// Takes the levels from `usage`. PyTorch's are only the latest readings, which need not
-    /// be of one moment, so they set no peak.
+    /// Takes the levels from `usage`. Unless every tensor is reported, PyTorch's are only the
+    /// latest readings, which need not be of one moment, and so set no peak.
     pub fn follow(&mut self, usage: &Usage, at_ns: u64) {
         let level = |bytes: i64| bytes.max(0) as u64;
         self[Metric::GpuAllocations].set(level(usage.allocations_bytes), at_ns);
@@ -83,6 +85,12 @@ impl Gauges {
         self[Metric::HostPinned].set(level(usage.pinned_bytes), at_ns);
         self[Metric::TorchAllocated].bytes = Some(level(usage.tensors_bytes));
         self[Metric::TorchReserved].bytes = Some(level(usage.reserved_bytes));
+        if usage.torch_allocators > 0 && usage.traced_allocators == usage.torch_allocators {
+            self[Metric::TorchAllocated].set(level(usage.tensors_bytes), at_ns);
+            if usage.stale_allocators == 0 {
+                self[Metric::TorchReserved].set(level(usage.reserved_bytes), at_ns);
+            }
+        }
     }
 }
 
@@ -104,8 +112,10 @@ impl Scope {
     }
 
     /// Counts the sums as a level that was reached. Called once every change of one moment is in.
-    pub fn settle(&mut self, at_ns: u64) {
-        if std::mem::take(&mut self.has_changed) {
+    /// Says whether there was any.
+    pub fn settle(&mut self, at_ns: u64) -> bool {
+        let has_changed = std::mem::take(&mut self.has_changed);
+        if has_changed {
             self.gauges.follow(&self.usage, at_ns);
             // The card held at least what the job did, even between two polls.
             if let Some(peak @ Peak { bytes: 1.., .. }) = self.gauges[Metric::GpuProcess].peak {
@@ -113,6 +123,7 @@ impl Scope {
             }
             MakeUp::offer(&mut self.make_up, &self.usage, at_ns);
         }
+        has_changed
     }
 
     pub fn was_used(&self) -> bool {

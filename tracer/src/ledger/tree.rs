@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::{gpu::GpuProcess, scope::Gauges};
+use super::{devices::DeviceId, gpu::GpuProcess, scope::Gauges};
 use crate::model::{Pid, event::Program, figure::Metric};
 
 /// Past twice this many ended processes, only this many are kept: the largest.
@@ -18,8 +18,19 @@ pub struct Process {
     pub started_ns: u64,
     pub ended_ns: Option<u64>,
     pub gauges: Gauges,
+    /// Its own peaks on each device.
+    pub shares: Vec<Share>,
+    pub killed_for_memory_ns: Option<u64>,
+    pub memory_limit_bytes: Option<u64>,
     /// The kernel's high-water mark when it was first read.
     pub first_high_water_bytes: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Share {
+    pub device: DeviceId,
+    pub allocations_peak_bytes: u64,
+    pub charged_peak_bytes: u64,
 }
 
 pub struct LiveProcess {
@@ -41,6 +52,7 @@ pub struct Tree {
 impl Tree {
     pub fn start(&mut self, pid: Pid, parent: Pid, name: String, at_ns: u64) {
         let script = self.live.get(&parent).and_then(|parent| parent.process.program.script.clone());
+        let memory_limit_bytes = self.live.get(&parent).and_then(|parent| parent.process.memory_limit_bytes);
         let process = Process {
             pid,
             parent,
@@ -49,6 +61,9 @@ impl Tree {
             started_ns: at_ns,
             ended_ns: None,
             gauges: Gauges::default(),
+            shares: Vec::new(),
+            killed_for_memory_ns: None,
+            memory_limit_bytes,
             first_high_water_bytes: None,
         };
         self.live.insert(pid, LiveProcess { process, gpu: None });
@@ -61,7 +76,7 @@ impl Tree {
             self.ended.sort_by_cached_key(|process| {
                 let size =
                     [Metric::GpuProcess, Metric::HostRss].map(|metric| process.gauges[metric].peak_bytes());
-                std::cmp::Reverse(size)
+                std::cmp::Reverse((process.killed_for_memory_ns.is_some(), size))
             });
             self.ended.truncate(ENDED_KEPT);
             self.ended_positions.clear();

@@ -10,6 +10,8 @@ use super::Ordinal;
 #[serde(rename_all = "snake_case")]
 pub enum MemoryKind {
     Device,
+    /// Device memory from a stream-ordered pool, which may keep it after a free.
+    Pooled,
     Managed,
     Pinned,
 }
@@ -58,6 +60,12 @@ pub enum Call {
     Release {
         handle: u64,
     },
+    /// A pool is told how much freed memory to keep.
+    KeepInPool {
+        keeps: bool,
+    },
+    /// A pool gives back some of what it kept.
+    TrimPool,
     Context(ContextCall),
     /// The driver told the job which hardware an ordinal is.
     Identify {

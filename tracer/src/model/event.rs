@@ -6,7 +6,8 @@ use super::{
     Pid, ThreadKey,
     call::Call,
     host::{Device, DeviceMemory, Host, Source},
-    torch::{TorchCoverage, TorchReading},
+    stack::{Origin, SampleId, Stack, StackId},
+    torch::{FreeBlocks, TensorChange, TorchCoverage, TorchReading},
 };
 
 /// Times are nanoseconds on one monotonic clock.
@@ -36,11 +37,36 @@ pub enum What {
         pid: Pid,
         change: ProcessChange,
     },
-    Call {
+    Call(TracedCall),
+    Tensor {
+        pid: Pid,
+        change: TensorChange,
+    },
+    /// PyTorch is about to raise its out-of-memory error. `refusal.bytes` is what was asked for.
+    OutOfMemory {
         pid: Pid,
         thread: ThreadKey,
-        entered_ns: u64,
-        call: Call,
+        refusal: TensorChange,
+    },
+    FreeBlocks {
+        pid: Pid,
+        blocks: FreeBlocks,
+    },
+    /// With a name a range begins, and without one the thread's latest of that kind ends.
+    Range {
+        pid: Pid,
+        thread: ThreadKey,
+        kind: RangeKind,
+        name: Option<String>,
+    },
+    Stack {
+        id: StackId,
+        stack: Stack,
+    },
+    /// The native stack that a sample turned out to be.
+    Unwound {
+        sample: SampleId,
+        stack: StackId,
     },
     /// Readings taken together, from `began_ns` on.
     Torch {
@@ -77,6 +103,34 @@ pub struct Run {
     pub is_attached: bool,
     /// How far the kernel's own count of one process's resident memory can be off.
     pub resident_error_bytes: u64,
+    pub detail: Detail,
+}
+
+/// What was asked for beyond the peaks. Any of it needs a probe on each tensor.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+pub struct Detail {
+    pub stacks: bool,
+    pub phases: bool,
+    /// The range whose end ends a step, in place of the optimizer's.
+    pub step_on: Option<String>,
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub struct TracedCall {
+    pub pid: Pid,
+    pub thread: ThreadKey,
+    pub entered_ns: u64,
+    pub origin: Origin,
+    pub call: Call,
+}
+
+/// How a job marked a range. Ranges of one kind nest on one thread.
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RangeKind {
+    Nvtx,
+    RecordFunction,
+    Backward,
 }
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
@@ -91,6 +145,18 @@ pub enum ProcessChange {
     /// What a process that was found running is running.
     Described(Program),
     Exited,
+    /// Its Python has run the job's last line, and is about to free everything.
+    Finalising,
+    /// The kernel's out-of-memory killer chose it.
+    KilledForMemory,
+    /// The tightest limit on the host memory of its cgroup.
+    MemoryLimit {
+        bytes: u64,
+    },
+    /// Something that was asked for cannot be had from it.
+    Unsupported {
+        reason: String,
+    },
     ThreadExited(ThreadKey),
     /// The kernel programs' figure for one of its address spaces.
     Resident(Resident),

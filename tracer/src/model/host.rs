@@ -14,6 +14,8 @@ pub struct Host {
     pub ram_total_bytes: Option<u64>,
     pub ram_used_bytes: Option<u64>,
     pub ram_free_bytes: Option<u64>,
+    /// The tightest limit on the job's cgroup.
+    pub memory_limit_bytes: Option<u64>,
     pub driver_version: Option<String>,
     /// The newest CUDA that the driver supports.
     pub cuda_version: Option<String>,

@@ -4,6 +4,7 @@ pub mod call;
 pub mod event;
 pub mod figure;
 pub mod host;
+pub mod stack;
 pub mod torch;
 pub mod units;
 

@@ -22,6 +22,11 @@ pub enum Unit {
 }
 
 impl Unit {
+    pub fn format_change(self, bytes: i64) -> String {
+        let sign = ["-", "", "+"][(bytes.signum() + 1) as usize];
+        format!("{sign}{}", self.format(bytes.unsigned_abs()))
+    }
+
     pub fn format(self, bytes: u64) -> String {
         let (name, size_bytes, decimals) = match self {
             Self::Auto => {

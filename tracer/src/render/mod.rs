@@ -13,6 +13,9 @@ use clap::ValueEnum;
 use crate::{model::units::Unit, report::schema::Report};
 pub use text::printable;
 
+/// Enough to see the shape of a run, without burying the rest of the report.
+const JSON_TIMELINE_POINTS: usize = 128;
+
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq, ValueEnum)]
 pub enum Format {
     #[default]
@@ -37,7 +40,9 @@ impl Format {
             Self::Text => text::render(&summary::compose(report, unit)).into_bytes(),
             Self::Markdown => markdown::render(&summary::compose(report, unit)).into_bytes(),
             Self::Json => {
-                let mut json = serde_json::to_vec_pretty(report).expect("a report has only string keys");
+                let report =
+                    Report { timeline: report.timeline.thinned(JSON_TIMELINE_POINTS), ..report.clone() };
+                let mut json = serde_json::to_vec_pretty(&report).expect("a report has only string keys");
                 json.push(b'\n');
                 json
             }

@@ -1,7 +1,7 @@
-//! The one line that shows a running job's memory while gputrace is attached.
+//! The lines that show a job's memory while it runs.
 
 use crate::{
-    ledger::Ledger,
+    ledger::{Ledger, steps::Step},
     model::{
         figure::Metric,
         host::Source,
@@ -24,4 +24,15 @@ pub fn line(ledger: &Ledger, unit: Unit) -> String {
         }
     }
     parts.join(" | ")
+}
+
+pub fn step_line(step: &Step, unit: Unit) -> String {
+    let milliseconds = seconds(step.ended_ns.saturating_sub(step.began_ns)) * 1000.0;
+    let tensors = step.tensors.map_or(String::new(), |count| format!(", {count} live tensors"));
+    let record = if step.is_new_peak { ", a new peak" } else { "" };
+    format!(
+        "step {}: {milliseconds:.1} ms, peak {}{tensors}{record}",
+        step.index,
+        unit.format(step.peak_bytes())
+    )
 }

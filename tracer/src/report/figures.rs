@@ -55,7 +55,8 @@ impl Figures<'_> {
             Err(reason) => return Figure::unavailable(reason),
         };
         let bytes = gauge.peak_bytes();
-        let upper_bytes = Some(gauge.sum_of_peaks_bytes).filter(|&upper_bytes| upper_bytes > bytes);
+        let upper_bytes = Some(gauge.sum_of_peaks_bytes)
+            .filter(|&upper_bytes| upper_bytes > bytes && gauge.has_polled_part);
         let several_allocators = upper_bytes.map(|_| {
             Doubt::new(Quality::Sampled, "the best total seen at one moment; the processes' and devices' own peaks add up to the upper bound")
         });
@@ -81,7 +82,8 @@ impl Figures<'_> {
                 .filter(|peak| peak.bytes > 0)
                 .and_then(|peak| Some(self.seconds(peak.at_ns?))),
             upper_bytes,
-            error_bytes: (quality == Quality::Approximate).then(|| processes * self.0.resident_error_bytes()),
+            error_bytes: (quality == Quality::Approximate && metric == Metric::HostRss)
+                .then(|| processes * self.0.resident_error_bytes()),
             reason,
         }
     }

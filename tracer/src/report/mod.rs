@@ -1,6 +1,10 @@
 //! Draws a report from a ledger.
 
+mod causes;
 mod figures;
+mod findings;
+mod holders;
+mod phases;
 pub mod schema;
 
 use crate::{
@@ -15,8 +19,9 @@ use crate::{
     },
 };
 use figures::{Figures, Subject};
+use phases::Ranges;
 use schema::{
-    Cause, Coverage, Device, FORMAT, FailedAllocation, MakeUp, Outsider, Process, Report, SourceState, Tree,
+    Coverage, Device, FORMAT, MakeUp, OomKill, Outsider, Process, Report, Share, SourceState, Tree,
     Utilisation,
 };
 
@@ -33,19 +38,28 @@ impl Report {
             make_up: make_up(&totals.tree, &figures),
             rss_misleads: ledger.host_memory.rss_misleads,
         };
-        let failed_allocations = ledger.failures.listed.iter().map(|entry| FailedAllocation {
-            pid: entry.pid,
-            bytes: entry.failure.bytes,
-            count: entry.count,
-            at_seconds: figures.seconds(entry.first_at_ns),
-            call: entry.failure.function.to_string(),
-            error_code: entry.failure.error_code,
-            device: totals.devices[entry.device].uuid.clone(),
-            cause: Cause::Unknown,
+        let failed_allocations =
+            ledger.failures.listed.iter().map(|entry| causes::failed_allocation(entry, &totals, &figures));
+        let oom_kills = processes.iter().filter_map(|process| {
+            Some(OomKill {
+                pid: process.pid,
+                name: process.program.name.clone(),
+                at_seconds: figures.seconds(process.killed_for_memory_ns?),
+                host_peak_bytes: tree.peak[&Metric::HostRss].bytes,
+                limit_bytes: process.memory_limit_bytes,
+            })
         });
+        let oom_kills = oom_kills.collect();
+        let memory_limit_bytes = processes.first().and_then(|root| root.memory_limit_bytes);
+        let holders = figures.holders(&totals, &tree.peak);
+        let marked = ledger.phases.closed(ledger.now_ns);
+        let ranges = Ranges { figures: &figures, tree_peaks: &tree.peak };
+        let phases = marked.named.iter().map(|phase| ranges.phase(phase)).collect();
+        let steps = marked.steps.listed().map(|step| ranges.step(step)).collect();
         let outsiders = ledger.outsiders.seen.iter().filter(|(_, outsider)| outsider.gained_bytes > 0);
         let coverage = Coverage {
             lost_events: ledger.lost_events,
+            unsupported: ledger.unsupported.iter().cloned().chain(phases::missing_steps(ledger)).collect(),
             omitted_processes: ledger.tree.started - processes.len() as u64,
             omitted_failed_allocations: ledger.failures.omitted,
             sources: ledger
@@ -67,16 +81,40 @@ impl Report {
                 name,
                 script,
                 running: process.ended_ns.is_none(),
+                devices: process
+                    .shares
+                    .iter()
+                    .filter(|share| {
+                        share.charged_peak_bytes > 0
+                            && (share.device != UNKNOWN_DEVICE || totals.has_unplaced_memory)
+                    })
+                    .map(|share| Share {
+                        uuid: totals.devices[share.device].uuid.clone(),
+                        allocations_peak_bytes: share.allocations_peak_bytes,
+                        process_peak_bytes: share.charged_peak_bytes,
+                    })
+                    .collect(),
                 peak,
                 last,
             }
         });
-        Self {
+        let mut report = Self {
             format: FORMAT,
+            findings: Vec::new(),
+            oom_kills,
+            fragmentation: causes::fragmentation(&totals, &figures),
+            holders_peak: holders.peak,
+            holders: holders.at_peak,
+            holders_at_end: holders.at_end,
+            allocation_holders: holders.of_allocations,
+            phases,
+            steps,
+            step_summary: phases::step_summary(&marked.steps),
+            timeline: phases::timeline(&totals.timeline, ledger.now_ns, &tree.peak),
             seconds: figures.seconds(ledger.now_ns),
             exit_code: ledger.exit_code,
             attached: ledger.is_attached(),
-            host: host(ledger),
+            host: Host { memory_limit_bytes, ..host(ledger) },
             tree,
             devices: devices(&totals, &figures),
             processes: processes.collect(),
@@ -89,7 +127,9 @@ impl Report {
                 })
                 .collect(),
             coverage,
-        }
+        };
+        report.findings = findings::find(&report, &totals, &marked.steps);
+        report
     }
 }
 

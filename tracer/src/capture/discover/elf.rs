@@ -33,6 +33,16 @@ pub struct Symbol {
     pub is_function: bool,
 }
 
+impl Symbol {
+    fn of(symbol: &Sym64<NativeEndian>) -> Self {
+        Self {
+            address: symbol.st_value(ENDIAN),
+            bytes: symbol.st_size(ENDIAN),
+            is_function: symbol.st_type() == elf::STT_FUNC,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Segment {
     address: u64,
@@ -58,7 +68,15 @@ impl Segments {
         Some(start.wrapping_sub(offset).wrapping_add(segment.offset).wrapping_sub(segment.address))
     }
 
-    fn file_offset(&self, address: u64, must_be_code: bool) -> Option<u64> {
+    /// The linked address of the code at a file offset.
+    pub fn code_address(&self, offset: u64) -> Option<u64> {
+        self.0.iter().filter(|segment| segment.is_code).find_map(|segment| {
+            let within = offset.checked_sub(segment.offset).filter(|&within| within < segment.file_bytes)?;
+            segment.address.checked_add(within)
+        })
+    }
+
+    pub fn file_offset(&self, address: u64, must_be_code: bool) -> Option<u64> {
         self.0.iter().filter(|segment| segment.is_code || !must_be_code).find_map(|segment| {
             let within =
                 address.checked_sub(segment.address).filter(|&within| within < segment.file_bytes)?;
@@ -70,6 +88,8 @@ impl Segments {
 pub struct Elf<'a> {
     file: &'a File,
     pub segments: Segments,
+    /// The linked address of `.eh_frame_hdr`.
+    pub unwind_index: Option<u64>,
     /// Each symbol table's kind, and where it and its names lie.
     tables: Vec<(u32, (u64, u64), (u64, u64))>,
 }
@@ -86,11 +106,10 @@ impl<'a> Elf<'a> {
         let has_plain_counts = header.e_phnum(ENDIAN) != elf::PN_XNUM
             && (header.e_shnum(ENDIAN) != 0 || header.e_shoff(ENDIAN) == 0);
         ensure!(has_plain_counts, "it has too many sections");
-        let loadable = header
-            .program_headers(ENDIAN, data)?
-            .iter()
-            .filter(|segment| segment.p_type(ENDIAN) == elf::PT_LOAD);
-        let segments = loadable.map(|segment| Segment {
+        let program_headers = header.program_headers(ENDIAN, data)?;
+        let of_kind = |kind| program_headers.iter().filter(move |segment| segment.p_type(ENDIAN) == kind);
+        let unwind_index = of_kind(elf::PT_GNU_EH_FRAME).next().map(|segment| segment.p_vaddr(ENDIAN));
+        let segments = of_kind(elf::PT_LOAD).map(|segment| Segment {
             address: segment.p_vaddr(ENDIAN),
             offset: segment.p_offset(ENDIAN),
             file_bytes: segment.p_filesz(ENDIAN),
@@ -104,25 +123,32 @@ impl<'a> Elf<'a> {
                 let names = sections.get(section.sh_link(ENDIAN) as usize)?;
                 Some((section.sh_type(ENDIAN), section.file_range(ENDIAN)?, names.file_range(ENDIAN)?))
             });
-        Ok(Some(Self { file, segments: Segments(segments.collect()), tables: tables.collect() }))
+        Ok(Some(Self {
+            file,
+            segments: Segments(segments.collect()),
+            unwind_index,
+            tables: tables.collect(),
+        }))
+    }
+
+    /// The offset and length of a table's symbols, and of its names.
+    pub fn table_ranges(&self, table: Table) -> Option<((u64, u64), (u64, u64))> {
+        self.tables
+            .iter()
+            .find(|(kind, ..)| *kind == table as u32)
+            .map(|&(_, symbols, names)| (symbols, names))
     }
 
     /// Calls `visit` for each symbol that the file itself defines. A name may run on past its
     /// end, to the end of the table: that spares finding the end of every long name.
     pub fn symbols(&self, table: Table, mut visit: impl FnMut(Name<'_>, Symbol)) -> Result<()> {
-        let Some(&(_, symbols, names)) = self.tables.iter().find(|(kind, ..)| *kind == table as u32) else {
-            return Ok(());
-        };
+        let Some((symbols, names)) = self.table_ranges(table) else { return Ok(()) };
         let (symbols, names) = (self.read(symbols)?, self.read(names)?);
         let symbols = object::pod::slice_from_all_bytes::<Sym64<NativeEndian>>(&symbols)
             .ok()
             .context("its symbol table is cut short")?;
         for symbol in symbols.iter().filter(|symbol| !symbol.is_undefined(ENDIAN)) {
-            let found = Symbol {
-                address: symbol.st_value(ENDIAN),
-                bytes: symbol.st_size(ENDIAN),
-                is_function: symbol.st_type() == elf::STT_FUNC,
-            };
+            let found = Symbol::of(symbol);
             visit(Name(names.get(symbol.st_name(ENDIAN) as usize..).unwrap_or_default()), found);
         }
         Ok(())
@@ -139,10 +165,40 @@ impl<'a> Elf<'a> {
         Some(offset + crate::capture::probes::site::offset_in(&code))
     }
 
+    /// The file offsets of a function's return instructions.
+    pub fn return_sites(&self, symbol: Symbol) -> Option<Vec<u64>> {
+        let offset =
+            self.segments.file_offset(symbol.address, true).filter(|_| symbol.bytes <= MAX_FUNCTION_BYTES)?;
+        let returns = crate::capture::probes::site::returns_in(&self.read((offset, symbol.bytes)).ok()?);
+        (!returns.is_empty()).then(|| returns.into_iter().map(|within| offset + within).collect())
+    }
+
+    /// An unexported function from the same source file as `neighbour`. Only the names of nearby
+    /// functions are read, since PyTorch's run to 80 MB.
+    pub fn function_near(&self, neighbour: Symbol, prefix: &str) -> Option<Symbol> {
+        const NEARBY_BYTES: u64 = 64 << 10;
+        let &(_, symbols, (names_offset, _)) =
+            self.tables.iter().find(|(kind, ..)| *kind == elf::SHT_SYMTAB)?;
+        let symbols = self.read(symbols).ok()?;
+        let symbols = object::pod::slice_from_all_bytes::<Sym64<NativeEndian>>(&symbols).ok()?;
+        let nearby = symbols
+            .iter()
+            .filter(|symbol| symbol.st_value(ENDIAN).abs_diff(neighbour.address) < NEARBY_BYTES);
+        nearby.take(4096).find_map(|symbol| {
+            let mut name = [0; 512];
+            self.file.read_at(&mut name, names_offset.checked_add(symbol.st_name(ENDIAN).into())?).ok()?;
+            Name(&name).is_function_from(prefix).then(|| Symbol::of(symbol))
+        })
+    }
+
     /// The value that a constant has in the file.
     pub fn constant(&self, symbol: Symbol) -> Option<u64> {
-        let bytes = self.read((self.segments.file_offset(symbol.address, false)?, 8)).ok()?;
-        Some(u64::from_ne_bytes(bytes.try_into().ok()?))
+        Some(u64::from_ne_bytes(self.initial_value(symbol, 8)?.try_into().ok()?))
+    }
+
+    /// The first bytes of a variable, before the program has run.
+    pub fn initial_value(&self, symbol: Symbol, bytes: u64) -> Option<Vec<u8>> {
+        self.read((self.segments.file_offset(symbol.address, false)?, bytes)).ok()
     }
 
     fn read(&self, (offset, len): (u64, u64)) -> Result<Vec<u8>> {

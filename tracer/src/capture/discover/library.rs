@@ -3,23 +3,19 @@
 use std::fs::File;
 
 use anyhow::Result;
-use tracer_common::records::TorchTrigger;
 
-use super::elf::{Elf, Segments, Symbol, Table};
+use super::{
+    elf::{Elf, Segments, Symbol, Table},
+    hooks::{HookSearch, Hooks},
+};
 use crate::capture::probes::catalog::{CATALOG, Layer};
+use crate::model::event::Detail;
 
 const TORCH_ALLOCATOR: &str = "_ZN3c104cuda20CUDACachingAllocator9allocatorE";
-/// The parameter's type, which ends the name, differs between versions.
-const TORCH_PEAK_RESET: &str =
-    "_ZN3c104cuda20CUDACachingAllocator6Native22NativeCachingAllocator14resetPeakStatsE";
-
-/// The C library's ways out of a program. `exit` matters because it destroys PyTorch's counters.
-const EXITS: [(&str, TorchTrigger); 4] = [
-    ("exit", TorchTrigger::Exit),
-    ("_exit", TorchTrigger::Exit),
-    ("execve", TorchTrigger::Exec),
-    ("fexecve", TorchTrigger::Exec),
-];
+/// Functions that these minor versions of Python 3 were the first to export.
+const PYTHON_ADDITIONS: [(&str, u8); 2] = [("PyThreadState_GetFrame", 9), ("PyIter_Send", 10)];
+/// Enough of `_PyRuntime` to hold the offsets that it publishes.
+const PYTHON_RUNTIME_START_BYTES: u64 = 512;
 
 /// Addresses are as linked, and sites are file offsets.
 #[derive(Debug, Default)]
@@ -30,21 +26,23 @@ pub struct Library {
     pub calls: Vec<(u64, usize)>,
     /// The pointer to PyTorch's CUDA allocator.
     pub torch_allocator: Option<u64>,
-    pub torch_reset_site: Option<u64>,
-    /// Sites in the C library, with their cookies.
-    pub exit_sites: Vec<(u64, u64)>,
+    pub hooks: Hooks,
     pub environ: Option<u64>,
     pub is_python: bool,
     /// `PY_VERSION_HEX`, which is exported from 3.11 on.
     pub python_version: Option<u64>,
+    /// For earlier versions, the latest minor version whose additions it exports.
+    pub python_minor_by_exports: Option<u8>,
+    /// The address of `_PyRuntime` and, if the file gives it a value, the start of that.
+    pub python_runtime: Option<(u64, Vec<u8>)>,
 }
 
 impl Library {
-    pub fn read(file: &File) -> Result<Self> {
+    pub fn read(file: &File, detail: &Detail) -> Result<Self> {
         let Some(elf) = Elf::open(file)? else { return Ok(Self::default()) };
         let mut library = Self::default();
         let mut calls: Vec<(usize, Symbol)> = Vec::new();
-        let mut exits = Vec::new();
+        let mut hooks = HookSearch::new(detail);
         elf.symbols(Table::Exported, |name, symbol| {
             if name.starts_with("cu") {
                 calls.extend(
@@ -58,11 +56,14 @@ impl Library {
                 library.environ = Some(symbol.address);
             } else if name.is("_PyRuntime") {
                 library.is_python = true;
+                let start = elf.initial_value(symbol, PYTHON_RUNTIME_START_BYTES).unwrap_or_default();
+                library.python_runtime = Some((symbol.address, start));
+            } else if let Some(&(_, minor)) = PYTHON_ADDITIONS.iter().find(|(added, _)| name.is(added)) {
+                library.python_minor_by_exports = library.python_minor_by_exports.max(Some(minor));
             } else if name.is("Py_Version") {
                 library.python_version = elf.constant(symbol);
-            } else if let Some(&(_, trigger)) = EXITS.iter().find(|(exit, _)| name.is(exit)) {
-                exits.push((symbol, trigger));
             }
+            hooks.visit(name, symbol);
         })?;
 
         let exports = |layer: &Layer| calls.iter().any(|(row, _)| CATALOG[*row].symbol == layer.hallmark());
@@ -73,19 +74,7 @@ impl Library {
         library.calls.sort_unstable();
         library.calls.dedup_by_key(|(site, _)| *site);
 
-        if exits.len() >= EXITS.len() {
-            library.exit_sites = exits
-                .into_iter()
-                .filter_map(|(symbol, trigger)| Some((elf.probe_site(symbol)?, trigger as u64)))
-                .collect();
-        }
-        if library.torch_allocator.is_some() {
-            elf.symbols(Table::Internal, |name, symbol| {
-                if name.is_function_from(TORCH_PEAK_RESET) {
-                    library.torch_reset_site = elf.probe_site(symbol);
-                }
-            })?;
-        }
+        library.hooks = hooks.finish(&elf, library.torch_allocator.is_some())?;
         library.segments = elf.segments;
         Ok(library)
     }

@@ -1,6 +1,7 @@
 //! Finds the libraries that matter among those that a job maps, and probes each file once.
 
-mod elf;
+pub mod elf;
+pub mod hooks;
 pub mod library;
 pub mod loads;
 pub mod mapping;
@@ -10,16 +11,16 @@ use std::{fs::File, os::unix::fs::MetadataExt, path::Path, sync::Arc};
 
 use anyhow::{Context, Result};
 use rustc_hash::FxHashMap;
-use tracer_common::{cookie::CallCookie, records::TorchTrigger};
+use tracer_common::cookie::CallCookie;
 
 use super::{
     clock::now_ns,
     probes::{
-        attach::{Attacher, Links, Uprobe},
+        attach::{Attacher, Links, Site, Uprobe},
         catalog::{CATALOG, Layer},
     },
 };
-use crate::model::Pid;
+use crate::model::{Pid, event::Detail};
 use library::Library;
 use mapping::{MappedFile, Mapping, open_regular};
 
@@ -54,13 +55,18 @@ pub struct Discovery {
     probed_files: FxHashMap<(u64, u64), Probed>,
     has_driver: bool,
     links: Links,
+    detail: Detail,
+    /// Each process's own probes, and the files that they are on.
+    process_links: FxHashMap<Pid, (Vec<MappedFile>, Links)>,
 }
 
 impl Discovery {
-    pub fn new(attacher: Option<Attacher>, probes_allocators: bool) -> Self {
+    pub fn new(attacher: Option<Attacher>, probes_allocators: bool, detail: Detail) -> Self {
         Self {
             attacher,
             probes_allocators,
+            detail,
+            process_links: FxHashMap::default(),
             examined: FxHashMap::default(),
             probed_mappings: FxHashMap::default(),
             probed_files: FxHashMap::default(),
@@ -76,7 +82,7 @@ impl Discovery {
         if !self.examined.contains_key(&mapping.file) {
             let path = mapping.file.path.display();
             let file = mapping.open().ok_or_else(|| format!("{path} could not be opened"))?;
-            let library = Library::read(&file)
+            let library = Library::read(&file, &self.detail)
                 .map(Arc::new)
                 .map_err(|error| format!("{path} could not be read: {error}"));
             self.examined.insert(mapping.file.clone(), library);
@@ -93,7 +99,7 @@ impl Discovery {
     pub fn anticipate(&mut self, path: &Path) {
         if self.probes_allocators
             && let Some(file) = open_regular(path)
-            && let Ok(library) = Library::read(&file)
+            && let Ok(library) = Library::read(&file, &self.detail)
             && library.layer == Some(Layer::Driver)
         {
             let _ = self.probe_file(&file, &library, path);
@@ -109,7 +115,7 @@ impl Discovery {
         let is_wanted = match library.layer {
             Some(Layer::Driver) => self.probes_allocators,
             Some(Layer::Runtime) => self.probes_allocators && !self.has_driver,
-            None => self.attacher.is_some() && library.torch_reset_site.is_some(),
+            None => self.attacher.is_some() && !library.hooks.rare.is_empty(),
         };
         if !is_wanted {
             return None;
@@ -122,20 +128,34 @@ impl Discovery {
         Some(probed)
     }
 
-    /// Probes the ways out of one process. The C library is in every process on the host, so
-    /// these probes must not be.
-    pub fn probe_exits(&mut self, pid: Pid, libraries: &[Loaded]) -> Result<Links> {
+    /// Probes a file in one process only, so that other users of the file pay nothing.
+    pub fn probe_process(&mut self, loaded: &Loaded, sites: &[Site]) -> Result<()> {
+        let Mapping { pid, file, .. } = &loaded.mapping;
+        if sites.is_empty() || self.process_links.get(pid).is_some_and(|(files, _)| files.contains(file)) {
+            return Ok(());
+        }
         let attacher = self.attacher.as_mut().context("there are no probes")?;
-        let libc = libraries
-            .iter()
-            .find(|loaded| !loaded.library.exit_sites.is_empty())
-            .context("it has no C library")?;
-        let file = libc.mapping.open().context("its C library could not be opened")?;
-        attacher.attach(Uprobe::TorchCountersEnding, &file, &libc.library.exit_sites, Some(pid))
+        let opened =
+            loaded.mapping.open().with_context(|| format!("{} could not be opened", file.path.display()))?;
+        let links = attacher.attach(&opened, sites, Some(*pid))?;
+        let own = self.process_links.entry(*pid).or_default();
+        own.0.push(file.clone());
+        own.1.extend(links);
+        Ok(())
+    }
+
+    /// The process has exited or exec'd.
+    pub fn forget(&mut self, pid: Pid) {
+        if let Some((_, links)) = self.process_links.remove(&pid) {
+            // Removal waits on the kernel for some 50 ms, in which a library could load unprobed.
+            let _ = std::thread::Builder::new().spawn(move || links.detach());
+        }
     }
 
     pub fn take_links(&mut self) -> Links {
-        std::mem::take(&mut self.links)
+        let mut links = std::mem::take(&mut self.links);
+        self.process_links.drain().for_each(|(_, (_, own))| links.extend(own));
+        links
     }
 
     fn probe_file(&mut self, file: &File, library: &Library, path: &Path) -> Probed {
@@ -157,26 +177,16 @@ impl Discovery {
     fn attach(&mut self, file: &File, library: &Library) -> Result<()> {
         let attacher = self.attacher.as_mut().context("there are no probes")?;
         let attachment = self.probed_files.len() as u16;
-        let cookies = library.calls.iter().map(|&(site, row)| (site, CATALOG[row].cookie(row, attachment)));
-        let sites = |wanted: fn(CallCookie) -> bool| -> Vec<(u64, u64)> {
-            cookies
-                .clone()
-                .filter(|(_, cookie)| wanted(*cookie))
-                .map(|(site, cookie)| (site, zerocopy::transmute!(cookie)))
-                .collect()
-        };
-        let resets: Vec<_> =
-            library.torch_reset_site.iter().map(|&site| (site, TorchTrigger::PeakReset as u64)).collect();
-        // Returns first: a call whose entry was seen must have its return seen too.
-        let mut links = attacher.attach(
-            Uprobe::CallReturned,
-            file,
-            &sites(|cookie| cookie.has(CallCookie::AT_RETURN)),
-            None,
-        )?;
-        links.extend(attacher.attach(Uprobe::CallEntered, file, &sites(|_| true), None)?);
-        links.extend(attacher.attach(Uprobe::TorchCountersEnding, file, &resets, None)?);
-        self.links.extend(links);
+        let mut sites = library.hooks.rare.clone();
+        for &(offset, row) in &library.calls {
+            let cookie = CATALOG[row].cookie(row, attachment);
+            let entry = Site { program: Uprobe::CallEntered, offset, cookie: zerocopy::transmute!(cookie) };
+            sites.push(entry);
+            sites.extend(
+                cookie.has(CallCookie::AT_RETURN).then_some(Site { program: Uprobe::CallReturned, ..entry }),
+            );
+        }
+        self.links.extend(attacher.attach(file, &sites, None)?);
         Ok(())
     }
 }

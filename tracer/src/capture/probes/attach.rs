@@ -14,11 +14,26 @@ use aya::{
 use super::multi_link::MultiPrograms;
 use crate::model::Pid;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub enum Uprobe {
-    CallEntered,
+    // Returns sort first, so that a call whose entry was seen has its return seen too.
     CallReturned,
+    CallEntered,
     TorchCountersEnding,
+    TorchOutOfMemory,
+    TensorChanged,
+    // Ends sort first, so that a range whose beginning was seen has its end seen too.
+    RangeEnded,
+    RangeBegan,
+    InterpreterFinalising,
+}
+
+/// One probe: a program, and the file offset and cookie to attach it with.
+#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
+pub struct Site {
+    pub program: Uprobe,
+    pub offset: u64,
+    pub cookie: u64,
 }
 
 impl Uprobe {
@@ -27,6 +42,11 @@ impl Uprobe {
             Self::CallEntered => "call_entered",
             Self::CallReturned => "call_returned",
             Self::TorchCountersEnding => "torch_counters_ending",
+            Self::TorchOutOfMemory => "torch_out_of_memory",
+            Self::TensorChanged => "tensor_changed",
+            Self::RangeBegan => "range_began",
+            Self::RangeEnded => "range_ended",
+            Self::InterpreterFinalising => "interpreter_finalising",
         }
     }
 }
@@ -64,8 +84,20 @@ impl Attacher {
         self.multi.is_some()
     }
 
-    /// `sites` are file offsets with their cookies. With no pid, every process is probed.
-    pub fn attach(
+    /// With no pid, every process is probed.
+    pub fn attach(&mut self, file: &File, sites: &[Site], pid: Option<Pid>) -> Result<Links> {
+        let mut sites = sites.to_vec();
+        sites.sort_unstable();
+        let mut links = Links::default();
+        for alike in sites.chunk_by(|a, b| a.program == b.program) {
+            let points: Vec<_> = alike.iter().map(|site| (site.offset, site.cookie)).collect();
+            links.extend(self.attach_program(alike[0].program, file, &points, pid)?);
+        }
+        Ok(links)
+    }
+
+    /// `sites` are file offsets with their cookies.
+    fn attach_program(
         &mut self,
         program: Uprobe,
         file: &File,
@@ -75,9 +107,6 @@ impl Attacher {
         // By descriptor, so that the probes land in the very file whose code was decoded.
         let path = format!("/proc/self/fd/{}", file.as_raw_fd());
         let mut links = Links::default();
-        if sites.is_empty() {
-            return Ok(links);
-        }
         if let Some(multi) =
             self.multi.as_mut().filter(|multi| pid.is_none() || multi.filters_whole_processes)
         {

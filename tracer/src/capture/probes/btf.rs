@@ -13,6 +13,8 @@ const STRUCT: u32 = 4;
 const UNION: u32 = 5;
 /// `typedef`, `volatile`, `const`, `restrict` and type tags: other names for the type they hold.
 const ALIASES: [u32; 5] = [8, 9, 10, 11, 18];
+const THREAD_POINTER: &[&str] =
+    if cfg!(target_arch = "x86_64") { &["thread", "fsbase"] } else { &["thread", "uw", "tp_value"] };
 
 pub fn kernel_offsets() -> Result<KernelOffsets> {
     let bytes = std::fs::read("/sys/kernel/btf/vmlinux").context(
@@ -39,6 +41,9 @@ pub fn kernel_offsets() -> Result<KernelOffsets> {
         task_real_parent: offset(task, "real_parent")?,
         task_thread_pid: offset(task, "thread_pid")?,
         task_signal: offset(task, "signal")?,
+        task_thread_pointer: btf
+            .nested_offset(task, THREAD_POINTER)
+            .context("the kernel keeps no thread pointer")?,
         signal_live: offset(signal, "live")?,
         pid_level: offset(pid, "level")?,
         pid_numbers: offset(pid, "numbers")?,
@@ -128,6 +133,12 @@ impl<'a> Btf<'a> {
                 None
             }
         })
+    }
+
+    fn nested_offset(&self, parent: Type<'a>, path: &[&str]) -> Option<u32> {
+        let Some((name, rest)) = path.split_first() else { return Some(0) };
+        let (offset, member) = self.member(parent, name)?;
+        Some(offset + self.nested_offset(member, rest)?)
     }
 
     /// The first counter's offset and the stride, for the two representations that are known.

@@ -53,6 +53,9 @@ enum Shape {
     SetDevice,
     /// `(*uuid, ordinal)`
     Identify,
+    /// `(pool, attribute, *value)`
+    SetPoolAttribute,
+    TrimPool,
     Unmodelled,
 }
 
@@ -96,14 +99,21 @@ catalog! {
     "cuCtxPopCurrent" | "cuCtxPopCurrent_v2" => PopContext,
     "cudaSetDevice" => SetDevice,
     "cuDeviceGetUuid" | "cuDeviceGetUuid_v2" => Identify,
-    "cuMemAllocAsync" | "cuMemAllocAsync_ptsz" | "cuMemAllocFromPoolAsync" | "cuMemAllocFromPoolAsync_ptsz" => Unmodelled,
+    "cuMemAllocAsync" | "cuMemAllocAsync_ptsz" | "cudaMallocAsync" | "cudaMallocAsync_ptsz" => Allocate(Pooled),
+    "cuMemFreeAsync" | "cuMemFreeAsync_ptsz" | "cudaFreeAsync" | "cudaFreeAsync_ptsz" => Free,
+    "cuMemPoolSetAttribute" | "cudaMemPoolSetAttribute" => SetPoolAttribute,
+    "cuMemPoolTrimTo" | "cudaMemPoolTrimTo" => TrimPool,
+    "cuMemAllocFromPoolAsync" | "cuMemAllocFromPoolAsync_ptsz" => Unmodelled,
     "cuArrayCreate_v2" | "cuArray3DCreate_v2" | "cuMipmappedArrayCreate" | "cuGraphAddMemAllocNode" => Unmodelled,
-    "cudaMallocAsync" | "cudaMallocAsync_ptsz" | "cudaMallocFromPoolAsync" | "cudaMallocFromPoolAsync_ptsz" => Unmodelled,
+    "cudaMallocFromPoolAsync" | "cudaMallocFromPoolAsync_ptsz" => Unmodelled,
     "cudaMalloc3D" | "cudaMallocArray" | "cudaMalloc3DArray" | "cudaMallocMipmappedArray" | "cudaDeviceReset" => Unmodelled,
 }
 
 /// Where `CUmemAllocationProp` has its location: a type and then an id, four bytes each.
 const LOCATION_OFFSET: u8 = 8;
+
+/// The attribute that says how much freed memory a pool keeps across a sync.
+const RELEASE_THRESHOLD: u32 = 4;
 
 impl Layer {
     /// A file that exports this is taken for the layer, whatever its name.
@@ -141,7 +151,9 @@ impl Function {
                 (RETURN | CallCookie::URGENT, [fetch(0, 0), NOTHING])
             }
             Shape::Identify => (RETURN, [fetch(0, 0), fetch(0, 8)]),
+            Shape::SetPoolAttribute => (RETURN, [fetch(2, 0), NOTHING]),
             Shape::Unregister
+            | Shape::TrimPool
             | Shape::ReleasePrimary
             | Shape::SetContext
             | Shape::PushContext
@@ -210,6 +222,9 @@ impl Function {
             Shape::PopContext => Call::Context(ContextCall::Pop),
             Shape::SetDevice => Call::Context(ContextCall::SetDevice { ordinal: ordinal(0) }),
             Shape::Identify => Call::Identify { ordinal: ordinal(1), uuid: uuid_text(fetched) },
+            Shape::SetPoolAttribute if ordinal(1) != RELEASE_THRESHOLD => return None,
+            Shape::SetPoolAttribute => Call::KeepInPool { keeps: fetched[0] > 0 },
+            Shape::TrimPool => Call::TrimPool,
             Shape::Unmodelled => Call::Unmodelled { function: self.symbol.into() },
         })
     }

@@ -25,8 +25,8 @@ use rustix::thread::CapabilitySet;
 use tracer_common::maps::{State, TorchWatch};
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::target::Target;
-use crate::model::Pid;
+use super::{stacks::python::Interpreters, target::Target};
+use crate::model::{Pid, event::Detail};
 use attach::{Attacher, Uprobe};
 use multi_link::MultiPrograms;
 use totals::KernelTotals;
@@ -38,6 +38,8 @@ static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../ebpf/aarch64.o");
 
 /// Some 40,000 calls: a tenth of a second of one core doing nothing else.
 const RING_BYTES: u32 = 4 << 20;
+/// With a record for each tensor: half a second at 500,000 a second.
+const DETAILED_RING_BYTES: u32 = 16 << 20;
 
 /// A pass can miss a child that is forked during it, so passes repeat until one finds nothing.
 const MAX_ADOPTION_PASSES: usize = 16;
@@ -57,6 +59,7 @@ pub struct Probes {
     pub ring: RingBuf<MapData>,
     pub totals: KernelTotals,
     pub torch_watches: TorchWatches,
+    pub interpreters: Interpreters,
     pub logger: Option<EbpfLogger<&'static dyn log::Log>>,
     /// Why resident memory is not probed, if it is not.
     pub host_memory_problem: Option<String>,
@@ -69,16 +72,21 @@ pub fn is_permitted() -> bool {
 
 impl Probes {
     /// Loads the programs and starts following processes, of which there are none yet.
-    pub fn load() -> Result<Self> {
+    pub fn load(detail: &Detail) -> Result<Self> {
         ensure!(is_permitted(), "eBPF needs root");
         let offsets = btf::kernel_offsets()?;
         let is_verbose = log::log_enabled!(log::Level::Debug);
         let log_level: u8 = if is_verbose { u8::MAX } else { 0 };
+        let wants_stacks = u8::from(detail.stacks);
         let mut ebpf = EbpfLoader::new()
             .btf(None)
             .override_global("OFFSETS", offsets.as_bytes(), true)
             .override_global("AYA_LOG_LEVEL", &log_level, true)
-            .map_max_entries("RING", RING_BYTES)
+            .override_global("WANTS_STACKS", &wants_stacks, true)
+            .map_max_entries(
+                "RING",
+                if detail.stacks || detail.phases { DETAILED_RING_BYTES } else { RING_BYTES },
+            )
             .load(OBJECT)
             .map_err(|error| explain(error.into()))?;
         let multi = MultiPrograms::new(OBJECT, &ebpf, Uprobe::TorchCountersEnding.name())?;
@@ -89,6 +97,8 @@ impl Probes {
             lifecycle_programs.push(attach_tracepoint(&mut ebpf, name).map_err(explain)?);
         }
         attach_tracepoint(&mut ebpf, "signal_deliver").map_err(explain)?;
+        // Only a kernel built without the out-of-memory killer lacks it.
+        let _ = attach_tracepoint(&mut ebpf, "mark_victim").map_err(explain);
         let host_memory = if offsets.mm_rss_stride == 0 {
             Err(anyhow!("this kernel counts resident memory in a way that is not known"))
         } else {
@@ -101,8 +111,10 @@ impl Probes {
         Ok(Self {
             ring: take_map(&mut ebpf, "RING")?,
             torch_watches: take_map(&mut ebpf, "TORCH_WATCHES")?,
+            interpreters: Interpreters::new(&mut ebpf)?,
             totals: KernelTotals {
                 state: take_map::<Array<_, _>>(&mut ebpf, "STATE")?,
+                recent_peak: take_map(&mut ebpf, "RECENT_PEAK")?,
                 address_spaces: host_memory.is_ok().then_some(address_spaces),
                 lifecycle_programs,
                 last_resident: None,

@@ -14,12 +14,14 @@ use crate::{
         notice::{Notice, Notifier},
         program,
         sensors::torch::layout::Decoder,
+        stacks::callers::Callers,
     },
     model::{
         Pid, ThreadKey,
         call::{Call, ContextCall},
-        event::{Event, ProcessChange, What},
-        torch::{DeviceCounters, Occasion, TorchReading},
+        event::{Event, ProcessChange, RangeKind, TracedCall, What},
+        stack::{Caller, Origin},
+        torch::{DeviceCounters, Occasion, TensorChange, TorchReading},
     },
 };
 
@@ -29,8 +31,8 @@ pub struct Ring {
 }
 
 impl Ring {
-    pub fn new(buffer: RingBuf<MapData>, notifier: Notifier) -> Self {
-        Self { buffer, translator: Translator { notifier, torch: FxHashMap::default() } }
+    pub fn new(buffer: RingBuf<MapData>, notifier: Notifier, callers: Callers) -> Self {
+        Self { buffer, translator: Translator { notifier, callers, torch: FxHashMap::default() } }
     }
 
     /// Stops after the first record that is later than `until_ns`, so that it ends under any load.
@@ -49,6 +51,7 @@ impl Ring {
 
 struct Translator {
     notifier: Notifier,
+    callers: Callers,
     torch: FxHashMap<Pid, TorchCopies>,
 }
 
@@ -64,6 +67,36 @@ impl Translator {
         let (pid, thread) = (header.pid, header.thread as ThreadKey);
         let change = match Kind::try_read_from_bytes(&header.kind.to_ne_bytes()).ok()? {
             Kind::Call => return self.call(records::Call::ref_from_bytes(record).ok()?),
+            Kind::Tensor => return Some(What::Tensor { pid, change: self.tensor(record)? }),
+            Kind::OutOfMemory => {
+                self.notifier.send(Notice::OutOfMemory(pid));
+                self.notifier.ask_driver();
+                return Some(What::OutOfMemory { pid, thread, refusal: self.tensor(record)? });
+            }
+            Kind::RangeBegan => {
+                let began = records::RangeBegan::ref_from_bytes(record).ok()?;
+                let kind = range_kind(began.kind)?;
+                let name = match program::name(&began.name) {
+                    _ if kind == RangeKind::Backward => "backward".to_owned(),
+                    name if name.is_empty() => "(unnamed)".to_owned(),
+                    name => name,
+                };
+                return Some(What::Range { pid, thread, kind, name: Some(name) });
+            }
+            Kind::RangeEnded => {
+                let kind = range_kind(records::RangeEnded::ref_from_bytes(record).ok()?.kind)?;
+                return Some(What::Range { pid, thread, kind, name: None });
+            }
+            Kind::Python => return self.callers.accept_python(pid, record),
+            Kind::NativeStack => {
+                self.callers.accept_native(pid, thread, record);
+                return None;
+            }
+            Kind::InterpreterFinalising => ProcessChange::Finalising,
+            Kind::KilledForMemory => {
+                self.notifier.send(Notice::KilledForMemory(pid));
+                ProcessChange::KilledForMemory
+            }
             Kind::TorchDevice => {
                 let device = records::TorchDevice::ref_from_bytes(record).ok()?;
                 let copies = self.torch.entry(pid).or_default();
@@ -109,11 +142,37 @@ impl Translator {
 
     fn forget(&mut self, pid: Pid) {
         self.torch.remove(&pid);
+        self.callers.forget(pid);
         self.notifier.send(Notice::Gone(pid));
     }
 
-    fn call(&self, record: &records::Call) -> Option<What> {
+    fn tensor(&self, record: &[u8]) -> Option<TensorChange> {
+        let tensor = records::Tensor::ref_from_bytes(record).ok()?;
+        let caller = self.callers.python(tensor.header.pid, tensor.python_stack);
+        // The job's own numbers, which must not be able to overflow a sum.
+        let is_sane =
+            tensor.bytes.unsigned_abs().max(tensor.allocated_bytes).max(tensor.reserved_bytes) < 1 << 48;
+        let is_refusal = tensor.address == 0 && tensor.allocated_bytes.max(tensor.reserved_bytes) < 1 << 48;
+        (is_sane || is_refusal).then_some(TensorChange {
+            ordinal: tensor.ordinal,
+            address: tensor.address,
+            bytes: tensor.bytes,
+            allocated_bytes: tensor.allocated_bytes,
+            reserved_bytes: tensor.reserved_bytes,
+            caller: if tensor.is_autograd_thread != 0 && caller == Caller::Native {
+                Caller::Backward
+            } else {
+                caller
+            },
+        })
+    }
+
+    fn call(&mut self, record: &records::Call) -> Option<What> {
         let Header { pid, at_ns, thread, .. } = record.header;
+        let origin = Origin {
+            caller: self.callers.python(pid, record.python_stack),
+            native: self.callers.take_native(thread as ThreadKey),
+        };
         let call =
             CATALOG.get(record.row as usize)?.meaning(record.arguments, record.fetched, record.status)?;
         match call {
@@ -124,7 +183,7 @@ impl Translator {
             _ => {}
         }
         let entered_ns = if record.entered_ns == 0 { at_ns } else { record.entered_ns };
-        Some(What::Call { pid, thread: thread as ThreadKey, entered_ns, call })
+        Some(What::Call(TracedCall { pid, thread: thread as ThreadKey, entered_ns, origin, call }))
     }
 
     fn torch_copied(&mut self, record: &records::TorchCopied) -> Option<What> {
@@ -132,11 +191,21 @@ impl Translator {
         let copy = self.torch.get_mut(&pid).and_then(|copies| copies.open.remove(&(thread as ThreadKey)));
         let (devices, has_failed) = copy.unwrap_or_default();
         let occasion = match TorchTrigger::try_read_from_bytes(&record.trigger.to_ne_bytes()).ok()? {
-            TorchTrigger::DriverCall | TorchTrigger::PeakReset => Occasion::Probe,
+            TorchTrigger::Moment | TorchTrigger::PeakReset => Occasion::Probe,
             TorchTrigger::Exec | TorchTrigger::FatalSignal => Occasion::LikelyEnd,
             TorchTrigger::Exit => Occasion::End,
         };
         let reading = TorchReading { pid, occasion, is_whole: record.is_whole != 0 && !has_failed, devices };
         Some(What::Torch { began_ns: at_ns, readings: vec![reading] })
     }
+}
+
+fn range_kind(cookie: u64) -> Option<RangeKind> {
+    Some(match records::RangeKind::try_read_from_bytes(&cookie.to_ne_bytes()).ok()? {
+        records::RangeKind::Nvtx | records::RangeKind::NvtxAttributes | records::RangeKind::NvtxWide => {
+            RangeKind::Nvtx
+        }
+        records::RangeKind::RecordFunction => RangeKind::RecordFunction,
+        records::RangeKind::Backward => RangeKind::Backward,
+    })
 }

@@ -11,7 +11,7 @@ use std::{
 use anyhow::{Context, Result};
 use rustix::process::{Pid, WaitOptions, waitpid};
 
-use super::attach::{Attacher, Uprobe};
+use super::attach::{Attacher, Site, Uprobe};
 
 pub const PROBLEM: &str = "on this kernel a return probe kills any process under seccomp, so none was attached; \
     update to Linux 6.12.14, 6.13.3 or later";
@@ -36,7 +36,8 @@ pub fn filtered_process_survives(attacher: &mut Attacher) -> Result<bool> {
         .iter()
         .find(|map| (map.address.0..map.address.1).contains(&address))
         .context("cannot find our own code")?;
-    let site = (address - own.address.0 + own.offset, 0);
+    let site =
+        Site { program: Uprobe::CallReturned, offset: address - own.address.0 + own.offset, cookie: 0 };
     let (mut go_reader, mut go_writer) = std::io::pipe()?;
 
     // SAFETY: the child makes only system calls, which is safe whatever other threads were doing.
@@ -49,7 +50,7 @@ pub fn filtered_process_survives(attacher: &mut Attacher) -> Result<bool> {
     }
     let child = Pid::from_raw(child.max(0)).context("cannot fork")?;
     let pid = child.as_raw_nonzero().get() as u32;
-    let links = attacher.attach(Uprobe::CallReturned, &File::open("/proc/self/exe")?, &[site], Some(pid));
+    let links = attacher.attach(&File::open("/proc/self/exe")?, &[site], Some(pid));
     if links.is_ok() {
         go_writer.write_all(&[0])?;
     }

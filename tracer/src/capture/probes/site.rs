@@ -18,6 +18,25 @@ pub fn offset_in(function: &[u8]) -> u64 {
     if cfg!(target_arch = "x86_64") { cheap_x86_site(function).unwrap_or(0) } else { 0 }
 }
 
+/// Where `function` returns. Probes there see the end of a function that can throw, which a
+/// return probe would turn into an abort. Empty unless all of the code decodes.
+pub fn returns_in(function: &[u8]) -> Vec<u64> {
+    if cfg!(target_arch = "aarch64") {
+        const RETURN: [u8; 4] = 0xd65f_03c0_u32.to_le_bytes();
+        return function
+            .chunks_exact(4)
+            .zip((0..).step_by(4))
+            .filter(|(word, _)| *word == RETURN)
+            .map(|(_, at)| at)
+            .collect();
+    }
+    let instructions: Vec<_> = Decoder::new(64, function, DecoderOptions::NONE).into_iter().collect();
+    if instructions.iter().any(Instruction::is_invalid) {
+        return Vec::new();
+    }
+    instructions.iter().filter(|instruction| instruction.code() == Code::Retnq).map(Instruction::ip).collect()
+}
+
 fn cheap_x86_site(function: &[u8]) -> Option<u64> {
     let instructions: Vec<_> = Decoder::new(64, function, DecoderOptions::NONE).into_iter().collect();
     let position = instructions.iter().take(MAX_SKIPPED_INSTRUCTIONS + 1).position(is_emulated)?;

@@ -16,6 +16,7 @@ use crate::{
 
 pub struct KernelTotals {
     pub(super) state: Array<MapData, MapValue<State>>,
+    pub(super) recent_peak: Array<MapData, MapValue<PageGauge>>,
     /// None where resident memory is not probed.
     pub(super) address_spaces: Option<HashMap<MapData, u64, MapValue<AddressSpace>>>,
     /// Programs whose every run matters.
@@ -32,6 +33,12 @@ pub fn resident(gauge: PageGauge) -> Resident {
 impl KernelTotals {
     pub fn read_tree(&mut self, sink: &Sink) {
         let Ok(MapValue(state)) = self.state.get(&0, 0) else { return };
+        // The peak since the last reading comes first, for the timeline. A rise between reading
+        // and clearing it is lost there, but not from the peak of the whole run.
+        if let Ok(MapValue(recent @ PageGauge { peak_pages: 1.., .. })) = self.recent_peak.get(&0, 0) {
+            let _ = self.recent_peak.set(0, MapValue(PageGauge::default()), 0);
+            sink.submit(What::TreeResident(resident(PageGauge { pages: state.resident.pages, ..recent })));
+        }
         let resident = resident(state.resident);
         if self.address_spaces.is_some() && self.last_resident.replace(resident) != Some(resident) {
             sink.submit(What::TreeResident(resident));

@@ -1,5 +1,6 @@
 //! Sources that are asked, rather than heard from.
 
+pub mod cgroup;
 pub mod host;
 pub mod nvml;
 pub mod processes;

@@ -7,11 +7,14 @@ use crate::{
         contexts::Place,
         devices::{DeviceId, Totals, UNKNOWN_DEVICE},
         gauge::{Doubt, Peak},
+        holders::Holding,
     },
     model::{
         ThreadKey,
         call::{Call, ContextCall, Failure, MemoryKind},
+        event::TracedCall,
         figure::Quality,
+        stack::Origin,
     },
 };
 
@@ -20,14 +23,8 @@ const MAX_BLOCK_BYTES: u64 = 1 << 44;
 
 impl GpuProcess {
     /// Says whether the process's usage may have changed.
-    pub fn apply(
-        &mut self,
-        thread: ThreadKey,
-        call: &Call,
-        entered_ns: u64,
-        at_ns: u64,
-        totals: &mut Totals,
-    ) -> bool {
+    pub fn apply(&mut self, traced: &TracedCall, at_ns: u64, totals: &mut Totals) -> bool {
+        let &TracedCall { thread, entered_ns, origin, ref call, .. } = traced;
         // The runtime takes these before it loads the driver.
         let proves_nothing = matches!(
             call,
@@ -36,56 +33,63 @@ impl GpuProcess {
         if self.began_by_initialising.is_none() && !proves_nothing {
             self.note_first_call(*call == Call::Initialise);
         }
-        let window = Window { entered_ns, at_ns };
+        let growth = Growth { thread, entered_ns, at_ns };
         match *call {
             Call::Allocate { kind, address, bytes } => {
-                let block = self.block(kind, bytes, self.contexts.current(thread), totals);
+                let block = self.block(kind, bytes, self.contexts.current(thread), origin, totals);
                 if let Some(missed) = self.allocations.allocate(address, block) {
-                    self.shrink(missed, at_ns);
+                    self.shrink(missed, at_ns, totals);
                 }
-                self.grow(block, window);
+                self.grow(block, growth, totals);
                 self.torch.grew_virtually = false;
             }
             Call::Free { address: 0 } => return false,
             Call::Free { address } => match self.allocations.free(address) {
-                Ok(block) => self.shrink(block, at_ns),
+                Ok(block) => self.shrink(block, at_ns, totals),
                 Err(Unknown) => return self.free_unknown(at_ns),
             },
             Call::Register { address, bytes } => {
-                let block = self.block(MemoryKind::Pinned, bytes, self.contexts.current(thread), totals);
+                let block =
+                    self.block(MemoryKind::Pinned, bytes, self.contexts.current(thread), origin, totals);
                 if let Some(missed) = self.allocations.register(address, block) {
-                    self.shrink(missed, at_ns);
+                    self.shrink(missed, at_ns, totals);
                 }
-                self.grow(block, window);
+                self.grow(block, growth, totals);
             }
             Call::Unregister { address } => {
                 if let Some(block) = self.allocations.unregister(address) {
-                    self.shrink(block, at_ns);
+                    self.shrink(block, at_ns, totals);
                 }
             }
             Call::Create { handle, bytes, ordinal } => {
                 let block = match ordinal {
-                    Some(ordinal) => self.block(MemoryKind::Device, bytes, Place::Ordinal(ordinal), totals),
-                    None => self.block(MemoryKind::Pinned, bytes, self.contexts.current(thread), totals),
+                    Some(ordinal) => {
+                        self.block(MemoryKind::Device, bytes, Place::Ordinal(ordinal), origin, totals)
+                    }
+                    None => {
+                        self.block(MemoryKind::Pinned, bytes, self.contexts.current(thread), origin, totals)
+                    }
                 };
                 self.allocations.create(handle, block);
-                self.grow(block, window);
+                self.grow(block, growth, totals);
                 self.torch.grew_virtually = true;
             }
             Call::Map { address, bytes, handle } => self.allocations.map(address, bytes, handle),
             Call::Retain { address, handle } => self.allocations.retain(address, handle),
             Call::Release { handle } => match self.allocations.release(handle) {
-                Ok(Some(block)) => self.shrink(block, at_ns),
+                Ok(Some(block)) => self.shrink(block, at_ns, totals),
                 Ok(None) => return false,
                 Err(Unknown) => return self.free_unknown(at_ns),
             },
             Call::Unmap { address, bytes } => {
                 let (freed, was_known) = self.allocations.unmap(address, bytes);
-                freed.into_iter().for_each(|block| self.shrink(block, at_ns));
+                freed.into_iter().for_each(|block| self.shrink(block, at_ns, totals));
                 if !was_known {
                     self.free_unknown(at_ns);
                 }
             }
+            Call::KeepInPool { keeps } => self.charges.pools_keep = keeps,
+            Call::TrimPool => self.charges.expire(at_ns),
             Call::Context(call) => return self.apply_context(thread, call, at_ns, totals),
             Call::Identify { ordinal, ref uuid } => {
                 self.evidence.identify(ordinal, totals.by_uuid(uuid));
@@ -102,6 +106,7 @@ impl GpuProcess {
 
     pub fn forget_thread(&mut self, thread: ThreadKey) {
         self.contexts.forget_thread(thread);
+        self.refusals.note_success(thread);
         for account in &mut self.accounts {
             if account.place == Some(Place::Thread(thread))
                 && account.device_bytes + account.managed_bytes == 0
@@ -144,7 +149,7 @@ impl GpuProcess {
             self.accounts.iter().position(|account| account.place == Some(Place::Context(context)))
         {
             for block in self.allocations.free_account(position as u32) {
-                self.shrink(block, at_ns);
+                self.shrink(block, at_ns, totals);
             }
             self.accounts[position].place = None;
         }
@@ -154,40 +159,58 @@ impl GpuProcess {
         true
     }
 
-    fn block(&mut self, kind: MemoryKind, bytes: u64, place: Place, totals: &mut Totals) -> Block {
-        Block { bytes: bytes.min(MAX_BLOCK_BYTES), kind, account: self.account(place, totals) as u32 }
+    fn block(
+        &mut self,
+        kind: MemoryKind,
+        bytes: u64,
+        place: Place,
+        origin: Origin,
+        totals: &mut Totals,
+    ) -> Block {
+        Block { bytes: bytes.min(MAX_BLOCK_BYTES), kind, account: self.account(place, totals) as u32, origin }
     }
 
-    fn grow(&mut self, block: Block, window: Window) {
+    fn grow(&mut self, block: Block, growth: Growth, totals: &mut Totals) {
         let bytes = block.bytes as i64;
-        self.adjust(block, bytes, window.at_ns);
-        if block.kind != MemoryKind::Device {
+        self.adjust(block, bytes, growth.at_ns, totals);
+        if !block.is_on_device() {
             return;
         }
+        self.refusals.note_success(growth.thread);
         let account = &mut self.accounts[block.account as usize];
         account.recent_growth_bytes = account.recent_growth_bytes.saturating_add(bytes);
         if account.device == UNKNOWN_DEVICE {
-            Peak::new(account.device_bytes as u64, window.at_ns).offer_to(&mut account.unplaced_peak);
+            Peak::new(account.device_bytes as u64, growth.at_ns).offer_to(&mut account.unplaced_peak);
         }
-        self.charges.note_growth(account, bytes, window.entered_ns);
+        self.charges.note_growth(account, block, growth.entered_ns);
     }
 
-    fn shrink(&mut self, block: Block, at_ns: u64) {
-        self.adjust(block, -(block.bytes as i64), at_ns);
-        if block.kind == MemoryKind::Device {
-            self.charges.note_free(block.account as usize, block.bytes as i64, at_ns);
+    fn shrink(&mut self, block: Block, at_ns: u64, totals: &mut Totals) {
+        self.adjust(block, -(block.bytes as i64), at_ns, totals);
+        if block.is_on_device() {
+            self.charges.note_free(&mut self.accounts[block.account as usize], block, at_ns);
         }
     }
 
-    fn adjust(&mut self, block: Block, change_bytes: i64, at_ns: u64) {
+    fn adjust(&mut self, block: Block, change_bytes: i64, at_ns: u64, totals: &mut Totals) {
         let account = &mut self.accounts[block.account as usize];
         match block.kind {
             MemoryKind::Managed => account.managed_bytes += change_bytes,
             MemoryKind::Pinned => self.pinned_bytes += change_bytes,
-            MemoryKind::Device => {
+            MemoryKind::Device | MemoryKind::Pooled => {
                 account.device_bytes += change_bytes;
+                if block.kind == MemoryKind::Pooled {
+                    account.pooled_bytes += change_bytes;
+                }
                 self.changed_ns = at_ns;
                 self.torch.mark_stale(account.ordinal);
+                let holding = Holding { origin: block.origin, bytes: block.bytes };
+                self.allocation_book.enter(
+                    &mut totals.allocation_holders,
+                    holding,
+                    change_bytes.signum(),
+                    at_ns,
+                );
             }
         }
     }
@@ -205,7 +228,8 @@ impl GpuProcess {
 }
 
 #[derive(Clone, Copy)]
-struct Window {
+struct Growth {
+    thread: ThreadKey,
     entered_ns: u64,
     at_ns: u64,
 }

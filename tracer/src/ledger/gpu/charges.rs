@@ -7,11 +7,12 @@
 use super::{Account, GpuProcess, Sight};
 use crate::{
     ledger::{
+        allocations::Block,
         devices::{DeviceId, Totals},
         gauge::Peak,
         scope::Gauges,
     },
-    model::figure::Metric,
+    model::{call::MemoryKind, figure::Metric},
 };
 
 /// A free is seen as it starts, and may wait for the device. With no earlier reading to compare
@@ -40,6 +41,12 @@ pub struct Charges {
     /// What the peak would have been had the first reading's overhead been known from the start.
     pub likely_peak_bytes: Option<u64>,
     pub was_refused: bool,
+    /// A pool was told to keep freed memory.
+    pub pools_keep: bool,
+    /// How much of the carried figure may be free memory in pools.
+    pool_slack_bytes: i64,
+    pool_freed_bytes: i64,
+    least_overhead_bytes: Option<i64>,
 }
 
 impl Charges {
@@ -74,19 +81,49 @@ impl Charges {
         self.expired_ns = at_ns;
     }
 
-    pub(super) fn note_growth(&mut self, account: &mut Account, bytes: i64, entered_ns: u64) {
+    pub(super) fn note_growth(&mut self, account: &mut Account, block: Block, entered_ns: u64) {
         self.last_free = None;
-        if entered_ns < self.ended_ns {
-            let covered_bytes = bytes.min(self.surprise_bytes);
+        let mut bytes = block.bytes as i64;
+        let mut cover = |available_bytes: &mut i64| {
+            let covered_bytes = bytes.min(*available_bytes);
             account.polled_bytes += covered_bytes;
-            self.surprise_bytes -= covered_bytes;
+            *available_bytes -= covered_bytes;
+            bytes -= covered_bytes;
+        };
+        if block.kind == MemoryKind::Pooled {
+            cover(&mut self.pool_slack_bytes);
+        }
+        if entered_ns < self.ended_ns {
+            cover(&mut self.surprise_bytes);
         }
     }
 
-    pub fn note_free(&mut self, account: usize, bytes: i64, at_ns: u64) {
-        // One unmap can free several blocks.
-        let earlier_bytes = self.last_free.filter(|free| free.at_ns == at_ns).map_or(0, |free| free.bytes);
-        self.last_free = Some(Free { account, bytes: earlier_bytes + bytes, at_ns });
+    /// A pool gives back what it was not told to keep at its next sync, which is not probed. So
+    /// such a free is counted at once, since a figure that is too low is the lesser fault.
+    pub(super) fn note_free(&mut self, account: &mut Account, block: Block, at_ns: u64) {
+        let bytes = block.bytes as i64;
+        if block.kind != MemoryKind::Pooled {
+            // One unmap can free several blocks.
+            let earlier_bytes =
+                self.last_free.filter(|free| free.at_ns == at_ns).map_or(0, |free| free.bytes);
+            self.last_free =
+                Some(Free { account: block.account as usize, bytes: earlier_bytes + bytes, at_ns });
+            return;
+        }
+        self.pool_freed_bytes = self.pool_freed_bytes.saturating_add(bytes);
+        if self.pools_keep {
+            account.polled_bytes -= bytes;
+            self.pool_slack_bytes += bytes;
+        }
+    }
+
+    /// Whatever the driver charges beyond its least overhead may be waiting in a pool.
+    fn note_overhead(&mut self, overhead_bytes: i64) {
+        let first_guess_bytes = (overhead_bytes - self.pool_freed_bytes).max(0);
+        let least_bytes =
+            self.least_overhead_bytes.map_or(first_guess_bytes, |least| least.min(overhead_bytes));
+        self.least_overhead_bytes = Some(least_bytes);
+        self.pool_slack_bytes = overhead_bytes - least_bytes;
     }
 }
 
@@ -131,6 +168,12 @@ impl GpuProcess {
         if self.charges.likely_peak_bytes.is_none() && total_bytes > 0 {
             let overhead_bytes = (total_bytes - before.allocations_bytes).max(0) as u64;
             self.charges.likely_peak_bytes = Some(own[Metric::GpuAllocations].peak_bytes() + overhead_bytes);
+        }
+        if total_bytes > 0 {
+            if self.sight == Sight::Late {
+                self.charges.least_overhead_bytes = Some(0);
+            }
+            self.charges.note_overhead((total_bytes - before.allocations_bytes).max(0));
         }
         self.charges.readings = readings;
         self.charges.surprise_bytes = surprise_bytes;

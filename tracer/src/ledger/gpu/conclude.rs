@@ -4,8 +4,10 @@ use super::{GpuProcess, Sight, placement::PLACED_METRICS};
 use crate::{
     ledger::{
         devices::{Totals, UNKNOWN_DEVICE},
+        fragmentation::AllocatorSummary,
         gauge::Doubt,
         scope::Gauges,
+        tree::Process,
     },
     model::{
         figure::{Metric, Quality},
@@ -17,10 +19,19 @@ use crate::{
 pub const TRACED_METRICS: &[Metric] = &[Metric::GpuAllocations, Metric::GpuManaged, Metric::HostPinned];
 const TORCH_METRICS: &[Metric] = &[Metric::TorchAllocated, Metric::TorchReserved];
 
+const POOLED_RESERVE: &str = "with backend:cudaMallocAsync the cache is the driver's pool, whose size cannot be read from \
+    outside; it is part of gpu_process";
+
 impl GpuProcess {
     /// Adds PyTorch's own peaks, and every reason for doubt, to the gauges that they bear on.
-    pub fn conclude(&self, own: &mut Gauges, totals: &mut Totals) {
+    pub fn conclude(&self, process: &mut Process, totals: &mut Totals) {
+        self.note_final_holdings(totals);
+        process.shares.extend(self.published_by_device.iter().map(|(_, share)| *share));
+        let own = &mut process.gauges;
         for allocator in &self.torch.allocators {
+            let is_traced = !allocator.was_traced_late
+                && allocator.traced_peak_bytes >= allocator.allocated_peak.map(|peak| peak.bytes);
+            AllocatorSummary::keep(&mut totals.allocators, process.pid, allocator.device, &allocator.history);
             totals.has_unplaced_memory |= allocator.device == UNKNOWN_DEVICE;
             for (metric, peak) in [
                 (Metric::TorchAllocated, allocator.allocated_peak),
@@ -29,9 +40,10 @@ impl GpuProcess {
                 let Some(peak) = peak else { continue };
                 for gauge in totals.enclosing(own, allocator.device, metric) {
                     // PyTorch's own record of a peak is the first sight of it.
-                    if gauge.peak_bytes() == peak.bytes && gauge.sum_of_peaks_bytes == 0 {
+                    if gauge.peak_bytes() == peak.bytes && gauge.sum_of_peaks_bytes == 0 && !is_traced {
                         gauge.peak = None;
                     }
+                    gauge.has_polled_part |= !is_traced;
                     gauge.saw(peak);
                     gauge.sum_of_peaks_bytes += peak.bytes;
                 }
@@ -53,6 +65,10 @@ impl GpuProcess {
             (TRACED_METRICS, self.sight_doubt()),
             (&[Metric::GpuProcess][..], self.charge_doubt(own)),
             (TORCH_METRICS, self.torch_doubt(own)),
+            (
+                &[Metric::TorchReserved][..],
+                self.is_pooled().then(|| Doubt::new(Quality::Unavailable, POOLED_RESERVE)),
+            ),
         ];
         for (metrics, doubt) in doubts {
             let Some(doubt) = doubt else { continue };
@@ -60,12 +76,17 @@ impl GpuProcess {
             totals.tree.gauges.doubt(metrics, &doubt);
             // What went unseen may have been on any device.
             for (id, device) in totals.devices.iter_mut().enumerate() {
-                let is_used = self.published_by_device.iter().any(|(used, _)| *used == id);
+                let is_used = self.published_by_device.iter().any(|(_, share)| share.device == id);
                 if is_used || (metrics == TRACED_METRICS && self.published_by_device.is_empty()) {
                     device.scope.gauges.doubt(metrics, &doubt);
                 }
             }
         }
+    }
+
+    fn is_pooled(&self) -> bool {
+        self.torch.coverage == Some(TorchCoverage::Pooled)
+            && self.published_by_device.iter().any(|(_, share)| share.charged_peak_bytes > 0)
     }
 
     fn sight_doubt(&self) -> Option<Doubt> {
@@ -102,6 +123,14 @@ impl GpuProcess {
                 (Quality::Partial, reason.as_str())
             }
             TorchCoverage::Unreadable { .. } => return None,
+            TorchCoverage::Pooled if self.sight == Sight::Whole => (
+                Quality::Approximate,
+                "with backend:cudaMallocAsync this counts stream-ordered allocations, other libraries' too",
+            ),
+            TorchCoverage::Pooled => (
+                Quality::Partial,
+                "with backend:cudaMallocAsync only tensors made while the probes were in place are counted",
+            ),
             TorchCoverage::Followed { .. } if torch.allocators.is_empty() => {
                 if !has_gpu_memory || torch.was_read {
                     return None;

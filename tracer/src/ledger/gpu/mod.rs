@@ -8,6 +8,8 @@ mod calls;
 mod charges;
 mod conclude;
 mod placement;
+mod refusals;
+mod tensors;
 mod torch;
 
 use super::{
@@ -15,12 +17,17 @@ use super::{
     contexts::{Contexts, Place},
     devices::{DeviceId, Totals},
     gauge::{Doubt, Peak},
+    holders::{Book, Holding},
     scope::{Gauges, Usage},
+    tree::{Process, Share},
 };
-use crate::model::{Ordinal, event::Lateness, figure::Quality};
+use crate::model::{Ordinal, event::Lateness, figure::Quality, torch::TorchCoverage};
 use charges::Charges;
 pub use conclude::TRACED_METRICS;
 use placement::Evidence;
+pub use refusals::DriverPart;
+use refusals::Refusals;
+use tensors::Tensors;
 use torch::Torch;
 
 struct Account {
@@ -29,6 +36,8 @@ struct Account {
     ordinal: Option<Ordinal>,
     device: DeviceId,
     device_bytes: i64,
+    /// The part of that from stream-ordered pools.
+    pooled_bytes: i64,
     managed_bytes: i64,
     /// How much of `device_bytes` the driver's last figure covers.
     polled_bytes: i64,
@@ -77,7 +86,12 @@ pub struct GpuProcess {
     evidence: Evidence,
     torch: Torch,
     published: Usage,
-    published_by_device: Vec<(DeviceId, Usage)>,
+    published_by_device: Vec<(Usage, Share)>,
+    tensors: Tensors,
+    /// The part of its allocations that has a holder, and the part that was booked as earlier.
+    allocation_book: Book,
+    is_finalised: bool,
+    refusals: Refusals,
 }
 
 impl GpuProcess {
@@ -133,6 +147,7 @@ impl GpuProcess {
                 ordinal,
                 device: super::devices::UNKNOWN_DEVICE,
                 device_bytes: 0,
+                pooled_bytes: 0,
                 managed_bytes: 0,
                 polled_bytes: 0,
                 recent_growth_bytes: 0,
@@ -146,7 +161,7 @@ impl GpuProcess {
     }
 
     /// Its usage of one device, or of all of them.
-    fn usage(&self, device: Option<DeviceId>) -> Usage {
+    pub fn usage(&self, device: Option<DeviceId>) -> Usage {
         let is_counted = |id: DeviceId| device.is_none_or(|wanted| wanted == id);
         let mut usage = Usage::default();
         let mut carried_bytes = 0;
@@ -160,6 +175,13 @@ impl GpuProcess {
         }
         for allocator in self.torch.allocators.iter().filter(|allocator| is_counted(allocator.device)) {
             allocator.add_to(&mut usage);
+        }
+        if self.torch.coverage == Some(TorchCoverage::Pooled) {
+            let on_device = self.accounts.iter().filter(|account| is_counted(account.device));
+            usage.tensors_bytes = on_device.map(|account| account.pooled_bytes).sum();
+            (usage.tensors_high_bytes, usage.reserved_bytes) = (usage.tensors_bytes, usage.tensors_bytes);
+            usage.torch_allocators = (usage.tensors_bytes > 0).into();
+            usage.traced_allocators = usage.torch_allocators;
         }
         usage.footprint_bytes = usage.allocations_bytes.max(usage.reserved_bytes);
         let reading = self.charges.reading(is_counted, self.unknown_free_ns);
@@ -178,33 +200,68 @@ impl GpuProcess {
         let devices = self.accounts.iter().map(|account| account.device);
         let devices = devices.chain(self.torch.allocators.iter().map(|allocator| allocator.device));
         for device in devices.chain(self.charges.devices()) {
-            if self.published_by_device.iter().all(|(published, _)| *published != device) {
-                self.published_by_device.push((device, Usage::default()));
+            if self.published_by_device.iter().all(|(_, share)| share.device != device) {
+                let share = Share { device, allocations_peak_bytes: 0, charged_peak_bytes: 0 };
+                self.published_by_device.push((Usage::default(), share));
             }
         }
         let whole = self.usage(None);
         for position in 0..self.published_by_device.len() {
-            let (device, old) = self.published_by_device[position];
+            let device = self.published_by_device[position].1.device;
             let new = if self.published_by_device.len() == 1 {
                 Usage { pinned_bytes: 0, ..whole }
             } else {
                 self.usage(Some(device))
             };
-            totals.devices[device].scope.exchange(&old, &new);
-            self.published_by_device[position].1 = new;
+            let (old, share) = &mut self.published_by_device[position];
+            totals.devices[device].scope.exchange(old, &new);
+            *old = new;
+            share.allocations_peak_bytes = share.allocations_peak_bytes.max(new.footprint_bytes as u64);
+            share.charged_peak_bytes = share.charged_peak_bytes.max(new.charged_bytes as u64);
         }
         totals.tree.exchange(&self.published, &whole);
         own.follow(&whole, at_ns);
         self.published = whole;
+        self.allocation_book.balance(&mut totals.allocation_holders, whole.allocations_bytes, at_ns);
+        if !self.torch.allocators.is_empty() {
+            self.tensors.book.balance(&mut totals.tensor_holders, whole.tensors_bytes, at_ns);
+        }
+    }
+
+    pub fn devices(&self) -> impl Iterator<Item = DeviceId> {
+        self.published_by_device
+            .iter()
+            .filter(|(usage, _)| usage.charged_bytes > 0)
+            .map(|(_, share)| share.device)
     }
 
     /// Takes the process's memory out of the totals, as it exits or execs.
-    pub fn withdraw(self, own: &mut Gauges, totals: &mut Totals, at_ns: u64) {
-        self.conclude(own, totals);
-        for (device, usage) in &self.published_by_device {
-            totals.devices[*device].scope.exchange(usage, &Usage::default());
+    pub fn withdraw(mut self, process: &mut Process, totals: &mut Totals, at_ns: u64) {
+        self.conclude(process, totals);
+        for (usage, share) in &self.published_by_device {
+            totals.devices[share.device].scope.exchange(usage, &Usage::default());
         }
         totals.tree.exchange(&self.published, &Usage::default());
-        own.follow(&Usage::default(), at_ns);
+        process.gauges.follow(&Usage::default(), at_ns);
+        self.allocation_book.close(&mut totals.allocation_holders, holdings(&self.allocations), at_ns);
+        self.tensors.book.close(&mut totals.tensor_holders, self.tensors.live.values().copied(), at_ns);
     }
+
+    /// Notes what is still held as the job's own code ends, unless that was done already.
+    pub fn finalise(&mut self, totals: &mut Totals) {
+        self.note_final_holdings(totals);
+        self.is_finalised = true;
+    }
+
+    fn note_final_holdings(&self, totals: &mut Totals) {
+        if !self.is_finalised {
+            self.allocation_book.note_end(&mut totals.allocation_holders, holdings(&self.allocations));
+            self.tensors.book.note_end(&mut totals.tensor_holders, self.tensors.live.values().copied());
+        }
+    }
+}
+
+fn holdings(allocations: &Allocations) -> impl Iterator<Item = Holding> {
+    let on_device = allocations.blocks().filter(|block| block.is_on_device());
+    on_device.map(|block| Holding { origin: block.origin, bytes: block.bytes })
 }

@@ -5,11 +5,14 @@ use crate::{
     ledger::{
         contexts::Place,
         devices::{DeviceId, Totals, UNKNOWN_DEVICE},
+        fragmentation::History,
         gauge::Peak,
         scope::Usage,
+        timeline::Track,
     },
     model::{
         Ordinal,
+        figure::Metric,
         torch::{Consistency, DeviceCounters, Occasion, TorchCoverage, TorchReading},
     },
 };
@@ -20,10 +23,15 @@ pub struct Allocator {
     pub latest: DeviceCounters,
     pub allocated_peak: Option<Peak>,
     pub reserved_peak: Option<Peak>,
-    tensors_high_bytes: u64,
+    pub tensors_high_bytes: u64,
+    /// The highest that its tensors' own reports have shown; none until the first one.
+    pub traced_peak_bytes: Option<u64>,
+    /// It held tensors before the first report.
+    pub was_traced_late: bool,
+    pub history: History,
     /// What other libraries held when it was last read at rest.
     others_bytes: i64,
-    is_stale: bool,
+    pub is_stale: bool,
 }
 
 impl Allocator {
@@ -32,6 +40,7 @@ impl Allocator {
         usage.tensors_high_bytes += self.tensors_high_bytes as i64;
         usage.reserved_bytes += self.latest.reserved.bytes as i64;
         usage.torch_allocators += 1;
+        usage.traced_allocators += i64::from(self.traced_peak_bytes.is_some());
         usage.stale_allocators += i64::from(self.is_stale);
     }
 }
@@ -48,7 +57,9 @@ pub struct Torch {
     pub missed_probe: bool,
     /// The latest growth came from the virtual-memory allocator.
     pub grew_virtually: bool,
-    has_ended: bool,
+    /// An allocator was in the middle of a call at the latest reading.
+    pub is_busy: bool,
+    pub has_ended: bool,
 }
 
 impl Torch {
@@ -86,7 +97,7 @@ impl GpuProcess {
             return Vec::new();
         }
         let is_first = !self.torch.was_read;
-        let is_current = began_ns >= self.changed_ns;
+        let is_current = began_ns >= self.changed_ns.max(self.tensors.changed_ns);
         if is_current {
             self.recognise_ordinal(&reading.devices, totals);
         }
@@ -103,6 +114,11 @@ impl GpuProcess {
                 .offer_to(&mut allocator.allocated_peak);
             Peak { bytes: counters.reserved.peak_bytes, at_ns: peak_at_ns }
                 .offer_to(&mut allocator.reserved_peak);
+            // A peak that has moved was reached since the last reading.
+            let new_peak_bytes = Some(counters.allocated.peak_bytes)
+                .filter(|&bytes| peak_at_ns.is_some() && bytes != allocator.history.last_peak_bytes);
+            allocator.history.read(counters, new_peak_bytes, at_ns);
+            totals.timeline.spike(Track::Memory(Metric::TorchAllocated), new_peak_bytes.unwrap_or(0), at_ns);
             if counters.consistency != Consistency::Torn && is_current {
                 has_explained_free |= self.infer_untraced(counters, is_first, totals);
                 self.update_allocator(position, counters, peak_at_ns.is_some());
@@ -121,6 +137,7 @@ impl GpuProcess {
             self.charges.expire(freed_ns);
         }
         let torch = &mut self.torch;
+        torch.is_busy = reading.devices.iter().any(|counters| counters.consistency != Consistency::Settled);
         torch.was_read |= reading.is_whole;
         match reading.occasion {
             Occasion::Poll => torch.saw_end &= !has_moved,
@@ -134,7 +151,7 @@ impl GpuProcess {
         levels
     }
 
-    fn allocator(&mut self, ordinal: Ordinal, totals: &mut Totals) -> usize {
+    pub(super) fn allocator(&mut self, ordinal: Ordinal, totals: &mut Totals) -> usize {
         if let Some(known) =
             self.torch.allocators.iter().position(|allocator| allocator.latest.ordinal == ordinal)
         {
@@ -146,6 +163,9 @@ impl GpuProcess {
             allocated_peak: None,
             reserved_peak: None,
             tensors_high_bytes: 0,
+            traced_peak_bytes: None,
+            was_traced_late: false,
+            history: History::default(),
             others_bytes: 0,
             is_stale: true,
         });
@@ -170,6 +190,11 @@ impl GpuProcess {
             && (before.allocated.peak_bytes + 1..=reserved_bytes).contains(&peak_bytes);
         allocator.tensors_high_bytes = if has_peaked { peak_bytes } else { counters.allocated.bytes };
         allocator.latest = *counters;
+        // A poll can see a tensor just before its report does, and the holders go by the reports.
+        if allocator.traced_peak_bytes.is_some() {
+            allocator.latest.allocated.bytes = before.allocated.bytes.min(reserved_bytes);
+            allocator.tensors_high_bytes = allocator.latest.allocated.bytes;
+        }
 
         // An expandable segment is counted only once all its pieces are made. Until then they
         // would look like another library's.
@@ -177,6 +202,8 @@ impl GpuProcess {
         let is_in_flight = counters.consistency == Consistency::Busy
             && (others_bytes < 0 || (self.torch.grew_virtually && others_bytes > allocator.others_bytes));
         allocator.is_stale = is_in_flight;
+        allocator.history.is_expandable |=
+            self.torch.grew_virtually && reserved_bytes > before.reserved.bytes;
         if !is_in_flight {
             allocator.others_bytes = others_bytes;
         }
@@ -223,7 +250,7 @@ impl GpuProcess {
     }
 
     /// A context from before tracing is on the one ordinal whose cache grew just as it did.
-    fn recognise_ordinal(&mut self, devices: &[DeviceCounters], totals: &mut Totals) {
+    pub(super) fn recognise_ordinal(&mut self, devices: &[DeviceCounters], totals: &mut Totals) {
         let growth_bytes = |counters: &DeviceCounters| {
             let before =
                 self.torch.allocators.iter().find(|allocator| allocator.latest.ordinal == counters.ordinal);

@@ -73,31 +73,44 @@ impl Summary<'_> {
     }
 
     fn make_up_phrase(&self, make_up: &MakeUp, peak_bytes: Option<u64>) -> String {
-        let has_torch = make_up.tensors_bytes.is_some();
-        let rest = match (make_up.other_libraries_bytes, has_torch) {
+        let parts = self.parts([
+            make_up.tensors_bytes,
+            make_up.cache_bytes,
+            make_up.other_libraries_bytes,
+            make_up.context_and_rest_bytes,
+        ]);
+        if Some(make_up.total_bytes) == peak_bytes {
+            format!("= {parts}")
+        } else {
+            format!(
+                "nearest snapshot, at {}: {} = {parts}",
+                time(make_up.at_seconds),
+                self.size(make_up.total_bytes)
+            )
+        }
+    }
+
+    /// Tensors, cache, other libraries and the rest, as a sum.
+    pub fn parts(&self, [tensors, cache, others, rest]: [Option<u64>; 4]) -> String {
+        let rest_name = match (others, tensors) {
             (Some(_), _) => "context and the rest",
-            (None, true) => "other libraries, context and the rest",
-            (None, false) => "allocations, context and the rest",
+            (None, Some(_)) => "other libraries, context and the rest",
+            (None, None) => "allocations, context and the rest",
         };
         let parts = [
-            (make_up.tensors_bytes, "tensors"),
-            (make_up.cache_bytes, "allocator cache"),
-            (make_up.other_libraries_bytes, if has_torch { "other libraries" } else { "allocations" }),
-            (make_up.context_and_rest_bytes, rest),
+            (tensors, "tensors"),
+            (cache, "allocator cache"),
+            if tensors.is_some() {
+                (others.filter(|&bytes| bytes > 0), "other libraries")
+            } else {
+                (others, "allocations")
+            },
+            (rest, rest_name),
         ];
         let parts: Vec<_> = parts
             .into_iter()
             .filter_map(|(bytes, name)| Some(format!("{} {name}", self.size(bytes?))))
             .collect();
-        if Some(make_up.total_bytes) == peak_bytes {
-            format!("= {}", parts.join(" + "))
-        } else {
-            format!(
-                "nearest snapshot, at {}: {} = {}",
-                time(make_up.at_seconds),
-                self.size(make_up.total_bytes),
-                parts.join(" + ")
-            )
-        }
+        parts.join(" + ")
     }
 }

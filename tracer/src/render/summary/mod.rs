@@ -1,5 +1,6 @@
 //! Chooses what the summary says, and in what order. The first screen gives the peak and its parts.
 
+mod detail;
 mod headlines;
 mod remarks;
 mod tables;
@@ -13,11 +14,16 @@ use crate::{
 pub fn compose(report: &Report, unit: Unit) -> Vec<Block> {
     let summary = Summary { report, unit };
     let mut blocks = vec![summary.title(), summary.headlines()];
+    blocks.extend(summary.findings());
     blocks.extend(summary.warnings());
     blocks.extend(summary.peaks());
     blocks.extend(summary.failures());
+    blocks.extend(summary.holders());
+    blocks.extend(summary.phases());
+    blocks.extend(summary.steps());
     blocks.extend(summary.devices());
     blocks.extend(summary.processes());
+    blocks.extend(summary.cache());
     blocks.extend(summary.notes());
     blocks.push(summary.host());
     blocks
@@ -29,6 +35,10 @@ struct Summary<'a> {
 }
 
 impl Summary<'_> {
+    fn device_label(&self, uuid: Option<&str>) -> String {
+        uuid.and_then(|uuid| self.report.device(Some(uuid))).map_or("-".to_owned(), Device::label)
+    }
+
     /// A dash where the value is unknown.
     fn size(&self, bytes: impl Into<Option<u64>>) -> String {
         bytes.into().map_or("-".to_owned(), |bytes| self.unit.format(bytes))
@@ -47,14 +57,6 @@ fn process_name(process: &Process) -> String {
     match &process.script {
         Some(script) => format!("{} {script}", process.name),
         None => process.name.clone(),
-    }
-}
-
-fn device_name(device: &Device) -> String {
-    match (device.index, &device.uuid) {
-        (Some(index), _) => format!("GPU {index}"),
-        (None, Some(uuid)) => uuid.clone(),
-        (None, None) => "unknown device".to_owned(),
     }
 }
 

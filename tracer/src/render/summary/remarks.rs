@@ -11,6 +11,20 @@ use crate::{
 };
 
 impl Summary<'_> {
+    pub fn findings(&self) -> Vec<Block> {
+        let findings: Vec<_> = self
+            .report
+            .findings
+            .iter()
+            .map(|finding| format!("{} {}", finding.text, finding.next_step))
+            .collect();
+        if findings.is_empty() {
+            Vec::new()
+        } else {
+            vec![Block::Heading("Findings".to_owned()), Block::List(findings)]
+        }
+    }
+
     pub fn warnings(&self) -> Vec<Block> {
         [self.outsiders(), self.survivors()].into_iter().flatten().map(Block::Paragraph).collect()
     }
@@ -81,6 +95,7 @@ impl Summary<'_> {
         }
         let mut notes: Vec<_> =
             reasons.into_iter().map(|(reason, metrics)| format!("{}: {reason}.", list(metrics))).collect();
+        notes.extend(report.coverage.unsupported.iter().map(|reason| format!("{reason}.")));
         notes.extend(unprobed.map(|reason| {
             format!("No probes ({reason}). As root, probes add every GPU allocation, short spikes and short-lived processes.")
         }));

@@ -2,14 +2,14 @@
 
 use std::cmp::Reverse;
 
-use super::{Summary, device_name, process_name, time};
+use super::{Summary, list, process_name, time};
 use crate::{
     model::{
         call::Failure,
         figure::{Figure, Metric},
     },
     render::document::{Block, Column, Table},
-    report::schema::{Peaks, shows_gpu_use},
+    report::schema::{Held, Peaks, describe_frame, own_frame, shows_gpu_use},
 };
 
 /// The JSON report has the rest.
@@ -84,11 +84,7 @@ impl Summary<'_> {
             let busy =
                 device.utilisation.map_or("-".to_owned(), |share| format!("{:.0}%", share.mean_percent));
             let peaks = metrics.iter().map(|metric| self.size(device.peak[metric].bytes));
-            [device_name(device)]
-                .into_iter()
-                .chain(peaks)
-                .chain([self.size(device.total_bytes), busy])
-                .collect()
+            [device.label()].into_iter().chain(peaks).chain([self.size(device.total_bytes), busy]).collect()
         });
         section("Peaks by device", columns, rows.collect(), usize::MAX)
     }
@@ -121,33 +117,63 @@ impl Summary<'_> {
         let columns = vec![
             Column::number("At"),
             Column::number("Pid"),
-            Column::text("Call"),
             Column::number("Size"),
             Column::text("Device"),
-            Column::text("Error"),
+            Column::text("Cause"),
             Column::number("Times"),
+            Column::text("Where"),
         ];
-        let rows = self.report.failed_allocations.iter().map(|failed| {
-            let device = failed
-                .device
-                .as_deref()
-                .and_then(|uuid| self.report.device(Some(uuid)))
-                .map_or("-".to_owned(), device_name);
-            let error = match failed.error_code {
-                Failure::OUT_OF_MEMORY => "out of memory".to_owned(),
-                code => format!("code {code}"),
+        let failed = &self.report.failed_allocations;
+        let rows = failed.iter().rev().map(|failed| {
+            let cause = match failed.error_code {
+                Failure::OUT_OF_MEMORY => failed.cause.name().to_owned(),
+                code => format!("error {code}"),
             };
+            let place = own_frame(&failed.stack).map_or(failed.call.clone(), describe_frame);
+            let device = self.device_label(failed.device.as_deref());
             vec![
                 time(failed.at_seconds),
                 failed.pid.to_string(),
-                failed.call.clone(),
                 self.size(failed.bytes),
                 device,
-                error,
+                cause,
                 failed.count.to_string(),
+                place,
             ]
         });
-        section("Failed allocations, left out of the peaks", columns, rows.collect(), MOST_ROWS)
+        let mut blocks = section("Failed allocations, latest first", columns, rows.collect(), MOST_ROWS);
+        if let Some((last, held)) =
+            failed.iter().rev().find_map(|failed| Some((failed, failed.held.as_ref()?)))
+        {
+            blocks.push(Block::Paragraph(self.held(held)));
+            let frames: Vec<_> = last.stack.iter().take(MOST_ROWS).map(describe_frame).collect();
+            if !frames.is_empty() {
+                blocks.extend([Block::Heading("Its stack, innermost first".to_owned()), Block::List(frames)]);
+            }
+        }
+        blocks
+    }
+
+    fn held(&self, held: &Held) -> String {
+        let own = self.parts([
+            held.tensors_bytes,
+            held.cache_bytes,
+            held.other_libraries_bytes,
+            held.context_and_rest_bytes,
+        ]);
+        let others = held.other_processes.iter().map(|other| {
+            let whose = if other.in_job { "the job's " } else { "" };
+            format!(
+                "{whose}{} (pid {}) held {}",
+                other.name.as_deref().unwrap_or("process"),
+                other.pid,
+                self.size(other.bytes)
+            )
+        });
+        let mut facts = vec![format!("the process held {own}")];
+        facts.extend(Some(list(others.collect())).filter(|others| !others.is_empty()));
+        facts.extend(held.free_bytes.map(|bytes| format!("{} was free", self.size(bytes))));
+        format!("When memory last ran out, {}.", facts.join("; "))
     }
 }
 

@@ -3,10 +3,13 @@
 use tracer_common::maps::{TORCH_VECTOR_CANDIDATES, TorchWatch};
 use zerocopy::IntoBytes;
 
-use super::layout::{Decoder, Window};
+use super::{
+    free_blocks,
+    layout::{Decoder, Window},
+};
 use crate::{
     capture::memory::Memory,
-    model::torch::{Consistency, DeviceCounters},
+    model::torch::{Consistency, DeviceCounters, FreeBlocks},
 };
 
 /// Where versions 2.1 to 2.16 keep the vector of device allocators. Knowing this lets the kernel
@@ -17,11 +20,14 @@ const SEARCHED_WORDS: usize = 8192;
 const MAX_SEARCHED_VECTORS: usize = 64;
 /// A busy allocator is locked most of the time, and a read takes about a microsecond.
 const READ_ATTEMPTS: usize = 8;
+const WALK_ATTEMPTS: usize = 4;
 
 pub enum Backend {
     /// The library is still loading.
     Unset,
     Native(Allocator),
+    /// `backend:cudaMallocAsync`.
+    Pooled,
     /// Why it has no counters to read.
     Other(&'static str),
 }
@@ -40,9 +46,7 @@ impl Backend {
             Some((object, name)) if name.ends_with(b"NativeCachingAllocatorE") => {
                 Self::Native(Allocator { object, vector: None, decoder: Decoder::default() })
             }
-            Some((_, name)) if name.ends_with(b"CudaMallocAsyncAllocatorE") => Self::Other(
-                "with backend:cudaMallocAsync PyTorch keeps no peaks of its own; it asks the driver's pool",
-            ),
+            Some((_, name)) if name.ends_with(b"CudaMallocAsyncAllocatorE") => Self::Pooled,
             Some(_) => {
                 Self::Other("the job has replaced PyTorch's allocator with one whose counters are not known")
             }
@@ -75,6 +79,10 @@ impl Allocator {
         }
     }
 
+    pub fn is_found(&self) -> bool {
+        self.vector.is_some()
+    }
+
     /// None until PyTorch has set up its devices. `may_search` allows a slower look for them.
     pub fn read(&mut self, memory: &impl Memory, may_search: bool) -> Option<Devices> {
         let known = self.watch().vectors.into_iter().find_map(|vector| self.read_vector(memory, vector));
@@ -94,10 +102,17 @@ impl Allocator {
             .or(known)
     }
 
+    /// Of each device that has been used and would stand still for long enough.
+    pub fn free_blocks(&mut self, memory: &impl Memory) -> Vec<FreeBlocks> {
+        let allocators = self.vector.and_then(|vector| device_allocators(memory, vector)).unwrap_or_default();
+        let read = |(ordinal, allocator)| {
+            (0..WALK_ATTEMPTS).find_map(|_| free_blocks::read(memory, &mut self.decoder, ordinal, allocator))
+        };
+        (0..).zip(allocators).filter_map(read).collect()
+    }
+
     fn read_vector(&mut self, memory: &impl Memory, vector: u64) -> Option<Devices> {
-        let (pointers, count) = TorchWatch::elements(memory.read(vector)?)?;
-        let mut allocators = vec![0_u64; count as usize];
-        memory.read_some(pointers, allocators.as_mut_bytes());
+        let allocators = device_allocators(memory, vector)?;
         // A wrong vector must not teach the decoder a layout.
         let mut decoder = self.decoder;
         let (mut devices, mut is_whole) = (Vec::new(), true);
@@ -113,6 +128,13 @@ impl Allocator {
         }
         Some((devices, is_whole))
     }
+}
+
+fn device_allocators(memory: &impl Memory, vector: u64) -> Option<Vec<u64>> {
+    let (pointers, count) = TorchWatch::elements(memory.read(vector)?)?;
+    let mut allocators = vec![0_u64; count as usize];
+    memory.read_some(pointers, allocators.as_mut_bytes());
+    Some(allocators)
 }
 
 /// None if it cannot be read, and an inner none if the device has not been used.

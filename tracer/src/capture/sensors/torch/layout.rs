@@ -51,6 +51,7 @@ struct Tail {
     active_bytes: Pools,
     split_bytes: Pools,
     requested_bytes: Pools,
+    retries: i64,
 }
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -154,6 +155,19 @@ impl Decoder {
         Some((self.layout?.head_offset + within_head) as u64)
     }
 
+    /// The bytes in free blocks, and the offset at which the arrays of statistics end.
+    pub fn cache(&self, window: &Window) -> Option<(u64, usize)> {
+        let layout = self.layout.or(KNOWN_LAYOUTS.into_iter().find(|&layout| {
+            Stats::at(window, layout).is_some_and(|stats| stats.was_used() && stats.is_coherent())
+        }))?;
+        let Stats { head, tail } = Stats::at(window, layout)?;
+        let free_bytes = head.reserved_bytes.all.current.checked_sub(tail.active_bytes.all.current)?;
+        Some((
+            free_bytes.try_into().ok()?,
+            layout.head_offset + size_of::<Head>() + layout.gap_bytes + size_of::<Tail>(),
+        ))
+    }
+
     /// None for a device that has not been used.
     pub fn decode(
         &mut self,
@@ -178,7 +192,16 @@ impl Decoder {
             peak_bytes: pools.all.peak as u64,
         };
         let (allocated, reserved) = (counter(stats.head.allocated_bytes), counter(stats.head.reserved_bytes));
-        Ok(stats.was_used().then_some(DeviceCounters { ordinal, allocated, reserved, consistency }))
+        Ok(stats.was_used().then_some(DeviceCounters {
+            ordinal,
+            allocated,
+            reserved,
+            small_allocated_bytes: stats.head.allocated_bytes.small.current.max(0) as u64,
+            small_reserved_bytes: stats.head.reserved_bytes.small.current.max(0) as u64,
+            // What follows the arrays is in its place only if the layout is sure.
+            retries: self.layout.map_or(0, |_| stats.tail.retries.max(0) as u64),
+            consistency,
+        }))
     }
 
     fn search(&mut self, window: &Window) -> Result<Layout, Unrecognised> {

@@ -1,6 +1,7 @@
 //! Reads PyTorch's own counters from outside, with no probe on any tensor.
 
 mod allocator;
+mod free_blocks;
 pub mod layout;
 
 use std::collections::BTreeMap;
@@ -11,7 +12,7 @@ use crate::{
         clock::now_ns,
         discover::{Discovery, Loaded},
         memory::{Memory, ProcessMemory},
-        probes::{MapValue, TorchWatches, attach::Links},
+        probes::{MapValue, TorchWatches, attach::Uprobe},
         sink::Sink,
     },
     model::{
@@ -39,7 +40,8 @@ struct Process {
     pointer: u64,
     sees_resets: bool,
     state: State,
-    exit_links: Option<Links>,
+    /// The vector and the offset that the kernel programs were last told of.
+    watched: (u64, u64),
 }
 
 pub struct TorchSensor {
@@ -77,26 +79,39 @@ impl TorchSensor {
         );
         sink.process(
             pid,
-            ProcessChange::Torch(TorchCoverage::Followed { sees_resets: false, was_running: false }),
+            ProcessChange::Torch(TorchCoverage::Followed {
+                sees_resets: false,
+                sees_errors: false,
+                was_running: false,
+            }),
         );
-        self.processes.insert(pid, Process { pointer, sees_resets, state: State::Loading, exit_links: None });
+        self.processes.insert(pid, Process { pointer, sees_resets, state: State::Loading, watched: (0, 0) });
         self.advance(pid, discovery, sink);
     }
 
     pub fn remove(&mut self, pid: Pid) {
-        if let Some(links) = self.processes.remove(&pid).and_then(|process| process.exit_links) {
-            // Removal waits on the kernel for some 50 ms, in which a library could load unprobed.
-            let _ = std::thread::Builder::new().spawn(move || links.detach());
+        self.processes.remove(&pid);
+    }
+
+    /// Makes sure that the process's allocators have been looked for since it first used them.
+    pub fn find_counters(&mut self, pid: Pid) {
+        if let Some(Process { state: State::Followed(allocator), .. }) = self.processes.get_mut(&pid)
+            && !allocator.is_found()
+        {
+            allocator.read(&ProcessMemory(pid), true);
         }
     }
 
-    pub fn take_links(&mut self) -> Links {
-        let mut links = Links::default();
-        self.processes
-            .values_mut()
-            .filter_map(|process| process.exit_links.take())
-            .for_each(|own| links.extend(own));
-        links
+    /// Lists the free blocks of every device of one process, or of all.
+    pub fn read_free_blocks(&mut self, only: Option<Pid>, sink: &Sink) {
+        for (&pid, process) in
+            self.processes.iter_mut().filter(|(pid, _)| only.is_none_or(|only| only == **pid))
+        {
+            let State::Followed(allocator) = &mut process.state else { continue };
+            for blocks in allocator.free_blocks(&ProcessMemory(pid)) {
+                sink.submit(What::FreeBlocks { pid, blocks });
+            }
+        }
     }
 
     /// Moves a process on to being followed, once its allocator is chosen and is its own.
@@ -124,6 +139,10 @@ impl TorchSensor {
                     sink,
                 );
             }
+            Backend::Pooled => {
+                process.state = State::Unreadable;
+                return sink.process(pid, ProcessChange::Torch(TorchCoverage::Pooled));
+            }
             Backend::Other(reason) => return process.give_up(pid, reason, sink),
         };
         let was_running =
@@ -136,15 +155,21 @@ impl TorchSensor {
             .watches
             .as_mut()
             .is_some_and(|watches| watches.insert(pid, MapValue(allocator.watch()), 0).is_ok());
-        if is_watched && process.exit_links.is_none() {
-            let libraries = discovery.libraries_of(pid);
-            process.exit_links = discovery
-                .probe_exits(pid, &libraries)
-                .inspect_err(|error| log::debug!("exits of {pid}: {error:#}"))
-                .ok();
+        let mut sees_errors = false;
+        for loaded in if is_watched { discovery.libraries_of(pid) } else { Vec::new() } {
+            let hooks = &loaded.library.hooks;
+            // Without them the end goes unseen, which the figures will say.
+            let _ = discovery
+                .probe_process(&loaded, &hooks.exits)
+                .inspect_err(|error| log::debug!("exits of {pid}: {error:#}"));
+            sees_errors |=
+                hooks.has(Uprobe::TorchOutOfMemory) && matches!(discovery.probe(&loaded), Some(Ok(_)));
         }
         let sees_resets = process.sees_resets && is_watched;
-        sink.process(pid, ProcessChange::Torch(TorchCoverage::Followed { sees_resets, was_running }));
+        sink.process(
+            pid,
+            ProcessChange::Torch(TorchCoverage::Followed { sees_resets, sees_errors, was_running }),
+        );
         process.state = State::Followed(allocator);
     }
 
@@ -162,12 +187,12 @@ impl TorchSensor {
         let mut readings = Vec::new();
         for (&pid, process) in &mut self.processes {
             let State::Followed(allocator) = &mut process.state else { continue };
-            let before = allocator.watch();
             let Some((devices, is_whole)) = allocator.read(&ProcessMemory(pid), may_search) else { continue };
             readings.push(TorchReading { pid, occasion, is_whole, devices });
             let watch = allocator.watch();
             if let Some(watches) = &mut self.watches
-                && (watch.vectors, watch.in_use_offset) != (before.vectors, before.in_use_offset)
+                && std::mem::replace(&mut process.watched, (watch.vectors[0], watch.in_use_offset))
+                    != process.watched
             {
                 // Only if it is still there: the kernel removes it as the process ends.
                 let _ = watches.insert(pid, MapValue(watch), aya_obj::generated::BPF_EXIST.into());

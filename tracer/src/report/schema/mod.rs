@@ -1,5 +1,8 @@
 //! The report, exactly as it is written to JSON. Names here are a promise to users' programs.
 
+mod causes;
+mod detail;
+
 use std::collections::BTreeMap;
 
 use schemars::JsonSchema;
@@ -10,6 +13,9 @@ use crate::model::{
     figure::{Figure, Metric, Quality},
     host::{Host, Source},
 };
+
+pub use causes::*;
+pub use detail::*;
 
 /// Raised only by a change that would break a reader. New fields may appear at any time.
 pub const FORMAT: u32 = 1;
@@ -29,6 +35,7 @@ pub struct Report {
     pub exit_code: Option<u8>,
     /// The job was running before tracing began.
     pub attached: bool,
+    pub findings: Vec<Finding>,
     pub host: Host,
     pub tree: Tree,
     /// Every device of the host, whether the job used it or not.
@@ -36,6 +43,22 @@ pub struct Report {
     /// In order of starting.
     pub processes: Vec<Process>,
     pub failed_allocations: Vec<FailedAllocation>,
+    pub oom_kills: Vec<OomKill>,
+    pub fragmentation: Vec<Fragmentation>,
+    /// With `--stacks`: the peak that `holders` add up to.
+    pub holders_peak: Option<HoldersPeak>,
+    /// Largest first.
+    pub holders: Vec<Holder>,
+    /// What each process still held as its own code ended.
+    pub holders_at_end: Vec<Holder>,
+    /// At the peak of `gpu_allocations`, with native stacks.
+    pub allocation_holders: Vec<Holder>,
+    /// With `--phases`, in order of first appearance.
+    pub phases: Vec<Phase>,
+    /// The first 1,000 and the last 9,000.
+    pub steps: Vec<Step>,
+    pub step_summary: Option<StepSummary>,
+    pub timeline: Timeline,
     /// Processes outside the tree whose GPU memory grew while it was traced.
     pub outsiders: Vec<Outsider>,
     pub coverage: Coverage,
@@ -104,30 +127,19 @@ pub struct Process {
     pub script: Option<String>,
     /// It had not ended when tracing did.
     pub running: bool,
+    pub devices: Vec<Share>,
     pub peak: Peaks,
     pub last: Levels,
 }
 
+/// One process's peaks on one device.
 #[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
-pub struct FailedAllocation {
-    pub pid: Pid,
-    pub bytes: u64,
-    /// Identical failures share an entry.
-    pub count: u64,
-    /// Of the first one.
-    pub at_seconds: f64,
-    pub call: String,
-    /// The vendor's code; 2 is out of memory.
-    pub error_code: i32,
-    /// The device's UUID, where it is known.
-    pub device: Option<String>,
-    pub cause: Cause,
-}
-
-#[derive(Clone, Copy, Debug, Deserialize, Eq, JsonSchema, PartialEq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Cause {
-    Unknown,
+pub struct Share {
+    pub uuid: Option<String>,
+    /// What it is known to have taken through allocation calls.
+    pub allocations_peak_bytes: u64,
+    /// With its context.
+    pub process_peak_bytes: u64,
 }
 
 #[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
@@ -145,6 +157,8 @@ pub struct Coverage {
     pub omitted_processes: u64,
     pub omitted_failed_allocations: u64,
     pub sources: Vec<SourceState>,
+    /// Why some stacks or phases are missing.
+    pub unsupported: Vec<String>,
 }
 
 #[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
@@ -154,6 +168,16 @@ pub struct SourceState {
     pub active: bool,
     /// What went wrong, if anything did.
     pub reason: Option<String>,
+}
+
+impl Device {
+    pub fn label(&self) -> String {
+        match (self.index, &self.uuid) {
+            (Some(index), _) => format!("GPU {index}"),
+            (None, Some(uuid)) => uuid.clone(),
+            (None, None) => "unknown device".to_owned(),
+        }
+    }
 }
 
 impl Report {

@@ -1,0 +1,77 @@
+//! What is remembered of one PyTorch allocator's cache: at its fullest, at the end, and its trend.
+
+use super::{devices::DeviceId, timeline::Series};
+use crate::model::{
+    Pid,
+    torch::{Consistency, DeviceCounters, FreeBlocks},
+};
+
+/// Past twice this many allocators of ended processes, only this many are kept: the largest.
+const SUMMARIES_KEPT: usize = 128;
+
+pub type Trend = Series<64>;
+
+#[derive(Clone, Debug, Default)]
+pub struct History {
+    /// The consistent reading with most reserved and then most allocated, and its time.
+    pub fullest: Option<(u64, DeviceCounters)>,
+    pub fullest_blocks: Option<(u64, FreeBlocks)>,
+    pub last_blocks: Option<(u64, FreeBlocks)>,
+    pub retries: u64,
+    pub is_expandable: bool,
+    /// The most that tensors held, over time.
+    pub trend: Option<Trend>,
+    pub last_peak_bytes: u64,
+}
+
+fn fullness(counters: &DeviceCounters) -> (u64, u64) {
+    (counters.reserved.bytes, counters.allocated.bytes)
+}
+
+impl History {
+    pub fn read(&mut self, counters: &DeviceCounters, new_peak_bytes: Option<u64>, at_ns: u64) {
+        self.last_peak_bytes = counters.allocated.peak_bytes;
+        if counters.consistency == Consistency::Torn {
+            return;
+        }
+        self.retries = self.retries.max(counters.retries);
+        self.note_tensors(new_peak_bytes.unwrap_or(counters.allocated.bytes), at_ns);
+        if self.fullest.is_none_or(|(_, fullest)| fullness(counters) > fullness(&fullest)) {
+            self.fullest = Some((at_ns, *counters));
+        }
+    }
+
+    pub fn note_tensors(&mut self, bytes: u64, at_ns: u64) {
+        self.trend.get_or_insert_with(|| Trend::starting_at(at_ns)).spike(bytes, at_ns);
+    }
+
+    pub fn read_blocks(&mut self, blocks: FreeBlocks, at_ns: u64) {
+        if self
+            .fullest_blocks
+            .as_ref()
+            .is_none_or(|(_, fullest)| fullness(&blocks.counters) > fullness(&fullest.counters))
+        {
+            self.fullest_blocks = Some((at_ns, blocks.clone()));
+        }
+        self.last_blocks = Some((at_ns, blocks));
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct AllocatorSummary {
+    pub pid: Pid,
+    pub device: DeviceId,
+    pub history: History,
+}
+
+impl AllocatorSummary {
+    pub fn keep(summaries: &mut Vec<Self>, pid: Pid, device: DeviceId, history: &History) {
+        if summaries.len() >= 2 * SUMMARIES_KEPT {
+            summaries.sort_by_key(|summary| {
+                std::cmp::Reverse(summary.history.fullest.map(|(_, counters)| fullness(&counters)))
+            });
+            summaries.truncate(SUMMARIES_KEPT);
+        }
+        summaries.push(Self { pid, device, history: history.clone() });
+    }
+}

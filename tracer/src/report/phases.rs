@@ -1,0 +1,123 @@
+//! Describes phases, steps and the timeline.
+
+use std::collections::BTreeMap;
+
+use super::{
+    figures::Figures,
+    schema::{DeviceMemory, Peaks, Phase, Step, StepSummary, Timeline, Utilisation},
+};
+use crate::{
+    ledger::{
+        phases::{self, FOLLOWED},
+        steps::{self, Steps},
+        timeline::{self, Track},
+    },
+    model::{
+        figure::{Figure, Metric},
+        units::seconds,
+    },
+};
+
+/// A range's figures come from the same sources as the tree's, and so are as good as those.
+pub struct Ranges<'a> {
+    pub figures: &'a Figures<'a>,
+    pub tree_peaks: &'a Peaks,
+}
+
+impl Ranges<'_> {
+    fn known<T: Copy>(&self, values: [T; FOLLOWED.len()]) -> BTreeMap<Metric, T> {
+        FOLLOWED
+            .into_iter()
+            .zip(values)
+            .filter(|(metric, _)| self.tree_peaks[metric].bytes.is_some())
+            .collect()
+    }
+
+    fn peaks(&self, peaks: phases::Peaks) -> Peaks {
+        let figure = |(metric, peak): (Metric, Option<crate::ledger::gauge::Peak>)| {
+            let whole = &self.tree_peaks[&metric];
+            let figure = Figure {
+                bytes: whole.bytes.map(|_| peak.map_or(0, |peak| peak.bytes)),
+                at_seconds: whole.bytes.and(peak).and_then(|peak| Some(self.figures.seconds(peak.at_ns?))),
+                ..Figure {
+                    upper_bytes: None,
+                    reason: whole.reason.clone().filter(|_| whole.bytes.is_none()),
+                    ..*whole
+                }
+            };
+            (metric, figure)
+        };
+        FOLLOWED.into_iter().zip(peaks).map(figure).collect()
+    }
+
+    pub fn phase(&self, phase: &phases::Phase) -> Phase {
+        let (percent, bytes) = (phase.utilisation_percent, phase.device_bytes);
+        Phase {
+            name: phase.name.clone(),
+            count: phase.count,
+            seconds: seconds(phase.total_ns),
+            peak: self.peaks(phase.peaks),
+            before: self.known(phase.before),
+            after: self.known(phase.after),
+            change: self.known(phase.change),
+            utilisation: (percent.count > 0).then(|| Utilisation {
+                mean_percent: percent.sum as f64 / percent.count as f64,
+                max_percent: percent.max as u32,
+            }),
+            device_memory: (bytes.count > 0).then(|| DeviceMemory {
+                mean_bytes: (bytes.sum / u128::from(bytes.count)) as u64,
+                max_bytes: bytes.max,
+            }),
+        }
+    }
+
+    pub fn step(&self, step: &steps::Step) -> Step {
+        Step {
+            index: step.index,
+            pid: step.pid,
+            at_seconds: self.figures.seconds(step.ended_ns),
+            seconds: seconds(step.ended_ns.saturating_sub(step.began_ns)),
+            peak: self.peaks(step.peaks),
+            after: self.known(step.after),
+            tensors: step.tensors,
+            new_peak: step.is_new_peak,
+        }
+    }
+}
+
+pub fn step_summary(steps: &Steps) -> Option<StepSummary> {
+    let (highest, last) = (steps.highest.as_ref()?, steps.listed().next_back()?);
+    let settled = steps.listed().nth(1).unwrap_or(last);
+    Some(StepSummary {
+        cut_on: steps.cut_on.clone()?,
+        metric: FOLLOWED[highest.leading_metric()],
+        count: steps.count,
+        peak_bytes: highest.peak_bytes(),
+        peak_step: highest.index,
+        mean_bytes: (steps.sum_of_peaks_bytes / u128::from(steps.count)) as u64,
+        minimum_bytes: steps.lowest_peak_bytes,
+        final_bytes: last.peak_bytes(),
+        growth_bytes: last.peak_bytes() as i64 - settled.peak_bytes() as i64,
+    })
+}
+
+pub fn timeline(timeline: &timeline::Timeline, now_ns: u64, tree_peaks: &Peaks) -> Timeline {
+    let mut described = Timeline::default();
+    for metric in Metric::ALL.into_iter().filter(|metric| tree_peaks[metric].bytes.is_some()) {
+        if let Some(series) = timeline.until(Track::Memory(metric), now_ns) {
+            described.interval_seconds = seconds(series.bucket_ns);
+            described.bytes.insert(metric, series.maxima);
+        }
+    }
+    described.utilisation_percent =
+        timeline.until(Track::Utilisation, now_ns).map(|series| series.maxima).unwrap_or_default();
+    described
+}
+
+/// Says so if steps were to be cut at a range that never came.
+pub fn missing_steps(ledger: &crate::ledger::Ledger) -> Option<String> {
+    let name = ledger.run.as_ref()?.detail.step_on.as_ref().filter(|_| ledger.phases.steps.count == 0)?;
+    Some(format!(
+        "no range named \"{name}\" ended, so there are no steps; --step-on takes a name from the table of phases"
+    ))
+}

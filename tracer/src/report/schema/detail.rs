@@ -1,0 +1,158 @@
+//! The parts of the report that go by source line, by phase and by time.
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{Peaks, SizeCount, Utilisation};
+use crate::model::{
+    Pid,
+    figure::{Figure, Metric},
+    stack::Frame,
+};
+
+/// All the memory that was taken through one stack.
+#[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
+pub struct Holder {
+    pub bytes: u64,
+    /// Tensors or allocations; null for memory from before the attach.
+    pub count: Option<u64>,
+    /// The largest few.
+    pub sizes: Vec<SizeCount>,
+    pub origin: HolderOrigin,
+    /// The Python stack, innermost first.
+    pub stack: Vec<Frame>,
+    pub stack_is_cut: bool,
+    /// For driver allocations, innermost first.
+    pub native_stack: Vec<Frame>,
+    pub native_stack_is_cut: bool,
+    /// Since when it has held something, and when it last took more.
+    pub since_seconds: f64,
+    pub newest_seconds: f64,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, Eq, JsonSchema, Ord, PartialEq, PartialOrd, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum HolderOrigin {
+    Python,
+    /// The threads of the backward pass, which have no Python frames.
+    Backward,
+    /// Any other thread with no Python frames.
+    Native,
+    /// Its stack was past a limit, or was lost.
+    Cut,
+    BeforeAttach,
+}
+
+/// The peak that `holders` add up to.
+#[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
+pub struct HoldersPeak {
+    /// `torch_allocated`, or without PyTorch's tensors `gpu_allocations`.
+    pub metric: Metric,
+    pub figure: Figure,
+}
+
+/// Every range of one name. Its memory is that of the process that marked it, and its times are
+/// the host's: the device may still be working when a range ends.
+#[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
+pub struct Phase {
+    pub name: String,
+    pub count: u64,
+    pub seconds: f64,
+    pub peak: Peaks,
+    /// Bytes as the first range began, and as the last ended.
+    pub before: BTreeMap<Metric, u64>,
+    pub after: BTreeMap<Metric, u64>,
+    /// After less before, summed over the ranges.
+    pub change: BTreeMap<Metric, i64>,
+    /// Null unless a range outlasted the second over which the driver may average.
+    pub utilisation: Option<Utilisation>,
+    pub device_memory: Option<DeviceMemory>,
+}
+
+/// In use on the process's devices, neighbours included, as polled.
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
+pub struct DeviceMemory {
+    pub mean_bytes: u64,
+    pub max_bytes: u64,
+}
+
+/// From the end of one optimizer step, or of the range named by `--step-on`, to the next.
+#[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
+pub struct Step {
+    pub index: u64,
+    pub pid: Pid,
+    /// When it ended.
+    pub at_seconds: f64,
+    pub seconds: f64,
+    pub peak: Peaks,
+    /// Bytes held as it ended.
+    pub after: BTreeMap<Metric, u64>,
+    /// Live tensors as it ended; null after a late attach.
+    pub tensors: Option<u64>,
+    pub new_peak: bool,
+}
+
+/// Over every step, listed or not. The sizes are of the steps' peaks.
+#[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
+pub struct StepSummary {
+    pub cut_on: String,
+    pub metric: Metric,
+    pub count: u64,
+    pub peak_bytes: u64,
+    pub peak_step: u64,
+    pub mean_bytes: u64,
+    pub minimum_bytes: u64,
+    pub final_bytes: u64,
+    /// From the second step, since the first also makes the optimizer's state, to the last.
+    pub growth_bytes: i64,
+}
+
+/// The tree's levels over time. Each value is the highest within its interval.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
+pub struct Timeline {
+    pub start_seconds: f64,
+    pub interval_seconds: f64,
+    pub bytes: BTreeMap<Metric, Vec<u64>>,
+    pub utilisation_percent: Vec<u64>,
+}
+
+impl Timeline {
+    /// With intervals merged until there are at most `most`.
+    pub fn thinned(&self, most: usize) -> Self {
+        let factor = self.bytes.values().map(Vec::len).max().unwrap_or(0).div_ceil(most).max(1);
+        let thin = |values: &Vec<u64>| {
+            values.chunks(factor).filter_map(|chunk| chunk.iter().max().copied()).collect()
+        };
+        Self {
+            start_seconds: self.start_seconds,
+            interval_seconds: self.interval_seconds * factor as f64,
+            bytes: self.bytes.iter().map(|(&metric, values)| (metric, thin(values))).collect(),
+            utilisation_percent: thin(&self.utilisation_percent),
+        }
+    }
+}
+
+/// The line of the job's own that a stack passed through last.
+pub fn own_frame(stack: &[Frame]) -> Option<&Frame> {
+    let is_installed = |frame: &&Frame| {
+        ["/site-packages/", "/dist-packages/", "/lib/python3"].iter().any(|part| frame.file.contains(part))
+            || frame.file.starts_with("<frozen")
+    };
+    let is_torch = |frame: &&Frame| is_installed(frame) && frame.file.contains("/torch/");
+    stack
+        .iter()
+        .find(|frame| !is_installed(frame))
+        .or(stack.iter().find(|frame| !is_torch(frame)))
+        .or(stack.first())
+}
+
+/// As in "train.py:9 in step".
+pub fn describe_frame(frame: &Frame) -> String {
+    let file = frame.file.rsplit('/').next().unwrap_or_default();
+    match frame.line {
+        Some(line) => format!("{file}:{line} in {}", frame.function),
+        None => format!("{} in {file}", frame.function),
+    }
+}
