@@ -1,6 +1,14 @@
 //! Development commands. Each does its own set-up on a fresh machine.
 
+mod bench;
+mod demo;
 mod ebpf;
+mod gpu_check;
+mod host;
+#[expect(dead_code, reason = "the end-to-end tests use the rest")]
+#[path = "../../tests/e2e/process.rs"]
+mod process;
+mod test;
 
 use std::{
     path::Path,
@@ -13,12 +21,32 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask", about = "Development commands for gputrace")]
 enum Task {
+    /// Trace a small training run: on the GPU if there is one, else on a simulated one
+    Demo(demo::Options),
+    /// Run every test, the eBPF ones included
+    Test(test::Options),
+    /// Measure gputrace against its speed targets
+    Bench(bench::Options),
+    /// Pack the checks that need a real GPU, and run them if there is one
+    GpuCheck(gpu_check::Options),
     /// Rebuild the committed eBPF objects from source
     BuildEbpf(ebpf::Options),
 }
 
 fn main() -> ExitCode {
+    for name in host::SUDO_VARIABLES {
+        // SAFETY: there is no other thread yet.
+        unsafe { std::env::remove_var(name) };
+    }
     let outcome = match Task::parse() {
+        Task::Demo(options) => demo::run(&options),
+        // The totals are its last line, so it adds no message of its own.
+        Task::Test(options) => match test::run(&options) {
+            Ok(exit_code) => return exit_code,
+            Err(error) => Err(error),
+        },
+        Task::Bench(options) => bench::run(&options),
+        Task::GpuCheck(options) => gpu_check::run(&options),
         Task::BuildEbpf(options) => ebpf::run(&options),
     };
     if let Err(error) = outcome {
@@ -43,4 +71,9 @@ fn run(command: &mut Command) -> Result<()> {
     let status = command.status().with_context(|| format!("cannot start {:?}", command.get_program()))?;
     ensure!(status.success(), "{command:?} failed: {status}");
     Ok(())
+}
+
+/// For the commands that need only one PyTorch.
+fn torch_version() -> Result<String> {
+    testbed::Torch::versions().into_iter().next().context("GPUTRACE_TORCH_VERSIONS is empty")
 }
