@@ -21,6 +21,7 @@ pub fn state() -> Option<&'static mut State> {
 }
 
 #[inline(always)]
+#[expect(clippy::mut_from_ref, reason = "the value is the kernel's memory, not part of the map's definition")]
 pub fn entry<K, V>(map: &'static HashMap<K, V>, key: &K) -> Option<&'static mut V> {
     // SAFETY: the kernel keeps a value's memory valid until the program ends, even if it is deleted.
     map.get_ptr_mut(key).map(|value| unsafe { &mut *value })

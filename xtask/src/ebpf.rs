@@ -1,7 +1,7 @@
 //! Builds the eBPF objects that are committed, so that users need no BPF toolchain.
 
 use std::{
-    env, fs,
+    fs,
     path::{Path, PathBuf},
     process::Command,
 };

@@ -18,6 +18,9 @@ use arguments::{Arguments, Verb};
 const OWN_FAILURE: u8 = 125;
 
 pub fn main() -> ExitCode {
+    // SAFETY: no other thread exists yet. A fixed threshold makes glibc give back large buffers,
+    // such as a library's symbol table, as they are freed.
+    unsafe { libc::mallopt(libc::M_MMAP_THRESHOLD, 256 << 10) };
     let arguments = match Arguments::try_parse() {
         Ok(arguments) => arguments,
         Err(refusal) => {

@@ -67,11 +67,14 @@ impl Segments {
     }
 }
 
+/// An offset and a length.
+type FileRange = (u64, u64);
+
 pub struct Elf<'a> {
     file: &'a File,
     pub segments: Segments,
     /// Each symbol table's kind, and where it and its names lie.
-    tables: Vec<(u32, (u64, u64), (u64, u64))>,
+    tables: Vec<(u32, FileRange, FileRange)>,
 }
 
 impl<'a> Elf<'a> {
