@@ -11,10 +11,18 @@ const SUMMARIES_KEPT: usize = 128;
 
 pub type Trend = Series<64>;
 
+#[derive(Clone, Copy, Debug)]
+pub struct Moment {
+    pub at_ns: u64,
+    pub counters: DeviceCounters,
+    /// False where only the total of the tensors is known, and not their pools.
+    pub was_read: bool,
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct History {
-    /// The consistent reading with most reserved and then most allocated, and its time.
-    pub fullest: Option<(u64, DeviceCounters)>,
+    /// The moment with most reserved and then most allocated.
+    pub fullest: Option<Moment>,
     pub fullest_blocks: Option<(u64, FreeBlocks)>,
     pub last_blocks: Option<(u64, FreeBlocks)>,
     pub retries: u64,
@@ -36,8 +44,26 @@ impl History {
         }
         self.retries = self.retries.max(counters.retries);
         self.note_tensors(new_peak_bytes.unwrap_or(counters.allocated.bytes), at_ns);
-        if self.fullest.is_none_or(|(_, fullest)| fullness(counters) > fullness(&fullest)) {
-            self.fullest = Some((at_ns, *counters));
+        self.offer(Moment { at_ns, counters: *counters, was_read: true });
+    }
+
+    /// Tensors are known to have held `bytes` while the segments were as in `counters`.
+    pub fn infer(&mut self, mut counters: DeviceCounters, bytes: u64, at_ns: u64) {
+        counters.allocated.bytes = bytes;
+        self.offer(Moment { at_ns, counters, was_read: false });
+    }
+
+    fn offer(&mut self, new: Moment) {
+        match &mut self.fullest {
+            Some(old)
+                if (fullness(&new.counters), new.was_read) <= (fullness(&old.counters), old.was_read) =>
+            {
+                // A tensor's report does not say which pool has just grown; the next reading does.
+                if new.was_read && !old.was_read && new.counters.reserved == old.counters.reserved {
+                    old.counters.small_reserved_bytes = new.counters.small_reserved_bytes;
+                }
+            }
+            fullest => *fullest = Some(new),
         }
     }
 
@@ -68,7 +94,7 @@ impl AllocatorSummary {
     pub fn keep(summaries: &mut Vec<Self>, pid: Pid, device: DeviceId, history: &History) {
         if summaries.len() >= 2 * SUMMARIES_KEPT {
             summaries.sort_by_key(|summary| {
-                std::cmp::Reverse(summary.history.fullest.map(|(_, counters)| fullness(&counters)))
+                std::cmp::Reverse(summary.history.fullest.map(|moment| fullness(&moment.counters)))
             });
             summaries.truncate(SUMMARIES_KEPT);
         }

@@ -68,6 +68,7 @@ pub struct Ledger {
     pub failures: Failures,
     pub outsiders: Outsiders,
     pub phases: Phases,
+    pub has_traced_tensors: bool,
     pub stacks: FxHashMap<StackId, Stack>,
     pub unwound: FxHashMap<SampleId, StackId>,
     /// Why some of what was asked for is missing.
@@ -91,6 +92,7 @@ impl Ledger {
             What::Process { pid, change } => self.change_process(pid, change, at_ns),
             What::Call(traced) => self.call(traced, at_ns),
             What::Tensor { pid, change } => {
+                self.has_traced_tensors = true;
                 self.with_gpu(pid, |gpu, _, totals| gpu.change_tensor(change, at_ns, totals))
             }
             What::OutOfMemory { pid, thread, refusal } => self.refuse_tensor(pid, thread, refusal, at_ns),

@@ -7,7 +7,12 @@ use super::{
     schema::{Cause, FailedAllocation, Fragmentation, FreeBlocks, Held, OtherProcess, Pools, SizeCount},
 };
 use crate::{
-    ledger::{devices::Totals, failures::FailureEntry, gpu::DriverPart},
+    ledger::{
+        devices::Totals,
+        failures::FailureEntry,
+        fragmentation::{AllocatorSummary, Moment},
+        gpu::DriverPart,
+    },
     model::{
         call::{Failure, MemoryKind},
         figure::Quality,
@@ -118,9 +123,9 @@ fn free_blocks(blocks: &torch::FreeBlocks, at_ns: u64, figures: &Figures<'_>) ->
 }
 
 pub fn fragmentation(totals: &Totals, figures: &Figures<'_>) -> Vec<Fragmentation> {
-    let describe = |summary: &crate::ledger::fragmentation::AllocatorSummary| {
+    let describe = |summary: &AllocatorSummary| {
         let history = &summary.history;
-        let (at_ns, counters) = history.fullest?;
+        let Moment { at_ns, counters, was_read } = history.fullest?;
         let blocks = |blocks: &Option<(u64, torch::FreeBlocks)>| {
             blocks.as_ref().map(|(at_ns, blocks)| free_blocks(blocks, *at_ns, figures))
         };
@@ -134,12 +139,10 @@ pub fn fragmentation(totals: &Totals, figures: &Figures<'_>) -> Vec<Fragmentatio
                 quality: Quality::Sampled,
                 allocated_bytes: counters.allocated.bytes,
                 reserved_bytes: counters.reserved.bytes,
-                small_allocated_bytes: counters.small_allocated_bytes,
+                small_allocated_bytes: was_read.then_some(counters.small_allocated_bytes),
                 small_reserved_bytes: counters.small_reserved_bytes,
-                large_allocated_bytes: counters
-                    .allocated
-                    .bytes
-                    .saturating_sub(counters.small_allocated_bytes),
+                large_allocated_bytes: was_read
+                    .then(|| counters.allocated.bytes.saturating_sub(counters.small_allocated_bytes)),
                 large_reserved_bytes: counters.reserved.bytes.saturating_sub(counters.small_reserved_bytes),
             },
             free_blocks: blocks(&history.fullest_blocks),

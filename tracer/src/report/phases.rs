@@ -13,7 +13,7 @@ use crate::{
         timeline::{self, Track},
     },
     model::{
-        figure::{Figure, Metric},
+        figure::{Figure, Metric, Quality},
         units::seconds,
     },
 };
@@ -36,7 +36,10 @@ impl Ranges<'_> {
     fn peaks(&self, peaks: phases::Peaks) -> Peaks {
         let figure = |(metric, peak): (Metric, Option<crate::ledger::gauge::Peak>)| {
             let whole = &self.tree_peaks[&metric];
+            // PyTorch's own peaks make the tree's exact without a probe on each tensor, but not a range's.
+            let is_polled = metric <= Metric::TorchReserved && !self.figures.0.has_traced_tensors;
             let figure = Figure {
+                quality: whole.quality.max(if is_polled { Quality::Sampled } else { Quality::Exact }),
                 bytes: whole.bytes.map(|_| peak.map_or(0, |peak| peak.bytes)),
                 at_seconds: whole.bytes.and(peak).and_then(|peak| Some(self.figures.seconds(peak.at_ns?))),
                 ..Figure {

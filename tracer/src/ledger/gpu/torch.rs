@@ -121,7 +121,7 @@ impl GpuProcess {
             totals.timeline.spike(Track::Memory(Metric::TorchAllocated), new_peak_bytes.unwrap_or(0), at_ns);
             if counters.consistency != Consistency::Torn && is_current {
                 has_explained_free |= self.infer_untraced(counters, is_first, totals);
-                self.update_allocator(position, counters, peak_at_ns.is_some());
+                self.update_allocator(position, counters, peak_at_ns.is_some(), at_ns);
                 levels.push((self.torch.allocators[position].device, *counters));
             }
         }
@@ -174,7 +174,13 @@ impl GpuProcess {
         self.torch.allocators.len() - 1
     }
 
-    fn update_allocator(&mut self, position: usize, counters: &DeviceCounters, has_history: bool) {
+    fn update_allocator(
+        &mut self,
+        position: usize,
+        counters: &DeviceCounters,
+        has_history: bool,
+        at_ns: u64,
+    ) {
         let held_bytes = self.held_bytes(counters.ordinal, true);
         let allocator = &mut self.torch.allocators[position];
         let (before, reserved_bytes) = (allocator.latest, counters.reserved.bytes);
@@ -189,6 +195,7 @@ impl GpuProcess {
             && was_level
             && (before.allocated.peak_bytes + 1..=reserved_bytes).contains(&peak_bytes);
         allocator.tensors_high_bytes = if has_peaked { peak_bytes } else { counters.allocated.bytes };
+        allocator.history.infer(*counters, allocator.tensors_high_bytes, at_ns);
         allocator.latest = *counters;
         // A poll can see a tensor just before its report does, and the holders go by the reports.
         if allocator.traced_peak_bytes.is_some() {

@@ -61,8 +61,12 @@ impl Summary<'_> {
                 cache.retries.to_string(),
             ]
         });
-        let mut blocks =
-            section("PyTorch's cache, at the fullest moment sampled", columns, rows.collect(), MOST_CACHES);
+        let mut blocks = section(
+            "PyTorch's cache at its fullest, and its free blocks as sampled",
+            columns,
+            rows.collect(),
+            MOST_CACHES,
+        );
         let private = self.report.fragmentation.iter().filter_map(|cache| cache.free_blocks.as_ref());
         let private_bytes: u64 = private.map(|blocks| blocks.private_pool_bytes).sum();
         if private_bytes > 0 {
@@ -196,7 +200,7 @@ impl Summary<'_> {
 }
 
 fn shorten(name: &str) -> String {
-    const MOST_CHARACTERS: usize = 36;
+    const MOST_CHARACTERS: usize = 31;
     if name.chars().count() <= MOST_CHARACTERS {
         name.to_owned()
     } else {

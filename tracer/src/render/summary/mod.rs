@@ -47,6 +47,7 @@ impl Summary<'_> {
 
 fn time(seconds: f64) -> String {
     match seconds {
+        ..0.1 => format!("{:.0} ms", seconds * 1000.0),
         ..10.0 => format!("{seconds:.2} s"),
         ..600.0 => format!("{seconds:.1} s"),
         _ => humantime::format_duration(std::time::Duration::from_secs(seconds as u64)).to_string(),

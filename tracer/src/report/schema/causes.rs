@@ -133,9 +133,10 @@ pub struct Pools {
     pub quality: Quality,
     pub allocated_bytes: u64,
     pub reserved_bytes: u64,
-    pub small_allocated_bytes: u64,
+    /// Null where the moment fell between two readings, so that only the total is known.
+    pub small_allocated_bytes: Option<u64>,
     pub small_reserved_bytes: u64,
-    pub large_allocated_bytes: u64,
+    pub large_allocated_bytes: Option<u64>,
     pub large_reserved_bytes: u64,
 }
 
