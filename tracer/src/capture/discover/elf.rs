@@ -86,7 +86,7 @@ impl Segments {
 }
 
 /// An offset and a length.
-type FileRange = (u64, u64);
+pub type FileRange = (u64, u64);
 
 pub struct Elf<'a> {
     file: &'a File,
@@ -135,7 +135,7 @@ impl<'a> Elf<'a> {
     }
 
     /// The offset and length of a table's symbols, and of its names.
-    pub fn table_ranges(&self, table: Table) -> Option<((u64, u64), (u64, u64))> {
+    pub fn table_ranges(&self, table: Table) -> Option<(FileRange, FileRange)> {
         self.tables
             .iter()
             .find(|(kind, ..)| *kind == table as u32)

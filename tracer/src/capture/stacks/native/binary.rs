@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::{demangle::function_name, eh_frame, machine::HOST, rule::Rule, symbols::Functions};
-use crate::capture::discover::elf::{Elf, Segments, Table};
+use crate::capture::discover::elf::{Elf, FileRange, Segments, Table};
 
 /// What a file says of one address in its code.
 #[derive(Default)]
@@ -28,8 +28,6 @@ pub struct Binary {
 
 /// A file's length and the time of its last write.
 type Stamp = (u64, i64, i64);
-/// An offset and a length.
-type FileRange = (u64, u64);
 
 const TABLES: [Table; 2] = [Table::Internal, Table::Exported];
 

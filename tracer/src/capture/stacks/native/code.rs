@@ -6,6 +6,7 @@ use std::{
 };
 
 use rustc_hash::FxHashMap;
+use rustix::process::{Resource, getrlimit};
 
 use super::binary::Binary;
 use crate::{
@@ -15,8 +16,8 @@ use crate::{
 
 /// Each costs a descriptor. A PyTorch job with the usual scientific libraries maps some hundreds.
 const MAX_OPEN_FILES: usize = 512;
-/// Of those, the last are kept for files that a stack is known to pass through.
-const MAX_FILES_OPENED_AHEAD: usize = 448;
+/// Of those, this many are kept for files that a stack is known to pass through.
+const RESERVED_FILES: usize = 32;
 const MAX_MAPPINGS_PER_PROCESS: usize = 4096;
 /// Of 16 bytes each, in all files together.
 const MAX_FUNCTIONS: usize = 4 << 20;
@@ -38,7 +39,7 @@ impl Code {
         if mapping.start >= mapping.end {
             return;
         }
-        let binary = self.files.open(&mapping, MAX_FILES_OPENED_AHEAD);
+        let binary = self.files.open(&mapping, RESERVED_FILES);
         let regions = self.processes.entry(mapping.pid).or_default();
         // Unmappings are not announced, so a new mapping is the first sign that an old one has gone.
         while let Some((&start, old)) = regions.range(..mapping.end).next_back()
@@ -72,7 +73,7 @@ impl Code {
             return None;
         }
         if region.binary.is_none() {
-            region.binary = self.files.open(&region.mapping, MAX_OPEN_FILES);
+            region.binary = self.files.open(&region.mapping, 0);
         }
         Some((region.mapping.clone(), region.binary.clone()))
     }
@@ -94,7 +95,7 @@ struct Files {
 }
 
 impl Files {
-    fn open(&mut self, mapping: &Mapping, max_open: usize) -> Option<Arc<Binary>> {
+    fn open(&mut self, mapping: &Mapping, reserved_files: usize) -> Option<Arc<Binary>> {
         if let Some(binary) = self.newest.get(&mapping.file).and_then(Weak::upgrade)
             && binary.is_unchanged()
         {
@@ -102,7 +103,9 @@ impl Files {
         }
         self.newest.retain(|_, binary| binary.strong_count() != 0);
         self.all.retain(|binary| binary.strong_count() != 0);
-        if self.all.len() >= max_open {
+        // Probes need descriptors too, and matter more.
+        let share = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize / 4);
+        if self.all.len() + reserved_files >= MAX_OPEN_FILES.min(share) {
             return None;
         }
         self.last_id += 1;

@@ -8,6 +8,8 @@ use object::{
     read::elf::Sym,
 };
 
+use crate::capture::discover::elf::FileRange;
+
 /// PyTorch's largest table has a quarter of this.
 const MAX_SYMBOLS: u64 = 2 << 20;
 const SYMBOL_BYTES: u64 = size_of::<Sym64<NativeEndian>>() as u64;
@@ -24,13 +26,12 @@ struct Function {
 #[derive(Default)]
 pub struct Functions {
     sorted: Vec<Function>,
-    /// The offset and length of the names in the file.
-    names: (u64, u64),
+    names: FileRange,
 }
 
 impl Functions {
     /// Of a table that is cut short, or longer than `max_count`, the start is kept.
-    pub fn read(file: &File, (offset, len): (u64, u64), names: (u64, u64), max_count: usize) -> Self {
+    pub fn read(file: &File, (offset, len): FileRange, names: FileRange, max_count: usize) -> Self {
         let count = (len / SYMBOL_BYTES).min(MAX_SYMBOLS).min(max_count as u64);
         let mut sorted = Vec::new();
         let mut buffer = Vec::new();
