@@ -19,6 +19,8 @@ pub enum Kind {
     AddressSpaceFreed,
     /// [`Call`].
     Call,
+    /// A header alone: a thread has entered a library that starts lazily, for the first time.
+    FirstCall,
     /// [`TorchDevice`].
     TorchDevice,
     /// [`TorchCopied`].
@@ -58,7 +60,9 @@ pub struct Header {
 #[repr(C)]
 pub struct Started {
     pub header: Header,
-    pub parent_pid: u64,
+    pub parent_pid: u32,
+    /// Its own pid in the host's namespace, by which some drivers list it.
+    pub host_pid: u32,
     pub name: [u8; 16],
 }
 
@@ -80,7 +84,8 @@ pub struct AddressSpaceFreed {
     pub peak_at_ns: u64,
 }
 
-pub const CALL_ARGUMENTS: usize = 5;
+pub const CALL_ARGUMENTS: usize = 6;
+pub const CALL_DETAIL_WORDS: usize = 5;
 
 /// A call to a driver or runtime function.
 #[derive(Clone, Copy, Debug, FromBytes, Immutable, KnownLayout)]
@@ -90,7 +95,8 @@ pub struct Call {
     pub entered_ns: u64,
     pub arguments: [u64; CALL_ARGUMENTS],
     /// What the cookie asked to be fetched.
-    pub fetched: [u64; 2],
+    pub result: u64,
+    pub detail: [u64; CALL_DETAIL_WORDS],
     /// The key of the thread's Python stack; zero if it has none or it was not wanted.
     pub python_stack: u64,
     pub row: u32,

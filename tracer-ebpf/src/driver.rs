@@ -3,14 +3,14 @@
 use aya_ebpf::{
     EbpfContext,
     bindings::{BPF_ANY, BPF_F_NO_PREALLOC, pt_regs},
-    helpers::generated::bpf_get_attach_cookie,
+    helpers::generated::{bpf_get_attach_cookie, bpf_probe_read_user},
     macros::{map, uprobe, uretprobe},
     maps::HashMap,
     programs::{ProbeContext, RetProbeContext},
 };
 use tracer_common::{
-    cookie::{CallCookie, Fetch},
-    records::{CALL_ARGUMENTS, Call, Kind},
+    cookie::{CallCookie, Fetch, HookCookie},
+    records::{CALL_ARGUMENTS, Call, Header, Kind},
 };
 
 use crate::{
@@ -21,9 +21,6 @@ use crate::{
     torch,
 };
 
-/// The same in every driver and runtime that is probed.
-const OUT_OF_MEMORY: i32 = 2;
-
 /// A call that has been entered and will be reported at its return.
 #[derive(Default)]
 struct Pending {
@@ -32,16 +29,40 @@ struct Pending {
     cookie: u64,
     entered_ns: u64,
     arguments: [u64; CALL_ARGUMENTS],
+    last_argument: u64,
 }
 
 #[derive(Default)]
 struct Thread {
     pid: u32,
-    has_marked_process: u16,
+    has_marked_process: u8,
+    has_announced: u8,
     last_attachment: u16,
     last_site: u64,
     in_driver: Pending,
     in_runtime: Pending,
+}
+
+impl Thread {
+    /// Whether this hit is the last one again, through another attachment to the same file. Two
+    /// overlay mounts of one library cannot be told apart from outside.
+    #[inline(always)]
+    fn repeats(&mut self, site: u64, attachment: u16) -> bool {
+        if site == self.last_site && attachment != self.last_attachment {
+            return true;
+        }
+        (self.last_site, self.last_attachment) = (site, attachment);
+        false
+    }
+}
+
+/// The pid and the cookie's value, for a hit in the tree that is not a repeat.
+#[inline(always)]
+pub fn hook_hit(context: &ProbeContext) -> Option<(u32, u32)> {
+    let cookie: HookCookie = zerocopy::transmute!(cookie(context));
+    let thread = current_thread()?;
+    (!thread.repeats(position(context.regs).0, cookie.attachment as u16))
+        .then_some((thread.pid, cookie.value))
 }
 
 /// Keyed by thread id in the host's namespace.
@@ -96,12 +117,14 @@ fn call_entered(context: ProbeContext) -> u32 {
     let raw_cookie = cookie(&context);
     let cookie = decode(raw_cookie);
     let (site, stack) = position(context.regs);
-    if site == thread.last_site && cookie.attachment != thread.last_attachment {
+    if thread.repeats(site, cookie.attachment) || !is_counted_layer(thread, cookie) {
         return 0;
     }
-    (thread.last_site, thread.last_attachment) = (site, cookie.attachment);
-    if !is_counted_layer(thread, cookie) {
-        return 0;
+    if cookie.has(CallCookie::STARTS_LAZILY) && thread.has_announced == 0 {
+        thread.has_announced = 1;
+        if let Some(record) = Record::<Header>::reserve(Kind::FirstCall, thread.pid) {
+            record.submit_urgently();
+        }
     }
     let pending =
         if cookie.has(CallCookie::RUNTIME) { &mut thread.in_runtime } else { &mut thread.in_driver };
@@ -110,7 +133,11 @@ fn call_entered(context: ProbeContext) -> u32 {
         return 0;
     }
     let argument = |index| context.arg::<u64>(index).unwrap_or(0);
-    pending.arguments = [argument(0), argument(1), argument(2), argument(3), argument(4)];
+    pending.arguments = [argument(0), argument(1), argument(2), argument(3), argument(4), argument(5)];
+    if cookie.result.argument == Fetch::LAST_ARGUMENT {
+        pending.last_argument =
+            if cfg!(bpf_target_arch = "x86_64") { read_user(stack + 8).unwrap_or(0) } else { argument(6) };
+    }
     if cookie.has(CallCookie::AT_RETURN) {
         (pending.stack, pending.cookie, pending.entered_ns) = (stack, raw_cookie, now_ns());
         // At entry, since the return probe is about to replace the return address on the stack.
@@ -137,8 +164,7 @@ fn call_returned(context: RetProbeContext) -> u32 {
     // The runtime call in which the driver was first seen has just been counted there.
     if !(is_runtime && uses_driver()) {
         let (cookie, status) = (decode(pending.cookie), context.ret::<u64>() as i32);
-        let wants_stack =
-            cookie.has(CallCookie::GROWS) && (status == OUT_OF_MEMORY || WANTS_STACKS.load() != 0);
+        let wants_stack = cookie.has(CallCookie::GROWS) && (status != 0 || WANTS_STACKS.load() != 0);
         let python_stack = if wants_stack { python_stack::capture(thread.pid) } else { 0 };
         report(thread.pid, pending, cookie, status, python_stack);
     }
@@ -157,6 +183,7 @@ fn is_counted_layer(thread: &mut Thread, cookie: CallCookie) -> bool {
         return !uses_driver();
     }
     if thread.has_marked_process == 0
+        && !cookie.has(CallCookie::STARTS_LAZILY)
         && cookie.has(CallCookie::GROWS | CallCookie::SHRINKS)
         && let Some(process) = process::current()
     {
@@ -175,7 +202,8 @@ fn report(pid: u32, call: &Pending, cookie: CallCookie, status: i32, python_stac
     let fields = record.fields();
     fields.entered_ns = call.entered_ns;
     fields.arguments = call.arguments;
-    fields.fetched = [fetch(call, cookie.fetches[0], status), fetch(call, cookie.fetches[1], status)];
+    fetch(call, cookie.result, core::array::from_mut(&mut fields.result), status);
+    fetch(call, cookie.detail, &mut fields.detail, status);
     fields.python_stack = python_stack;
     fields.row = cookie.row.into();
     fields.status = status;
@@ -187,18 +215,24 @@ fn report(pid: u32, call: &Pending, cookie: CallCookie, status: i32, python_stac
 }
 
 #[inline(always)]
-fn fetch(call: &Pending, wanted: Fetch, status: i32) -> u64 {
+fn fetch<const WORDS: usize>(call: &Pending, wanted: Fetch, into: &mut [u64; WORDS], status: i32) {
+    *into = [0; WORDS];
     // Spelled out, since the verifier loses track of an index that is checked and then reloaded.
-    let base = match wanted.argument {
+    let address = match wanted.argument {
         0 => call.arguments[0],
         1 => call.arguments[1],
         2 => call.arguments[2],
-        _ => return 0,
+        3 => call.arguments[3],
+        4 => call.arguments[4],
+        5 => call.arguments[5],
+        _ => call.last_argument,
     };
-    read_user(base + u64::from(wanted.offset)).unwrap_or_else(|| {
-        if status == 0 {
-            count_loss();
-        }
-        0
-    })
+    let bytes = u32::from(wanted.bytes).min(8 * WORDS as u32);
+    // SAFETY: the helper checks the address, and `bytes` is within `into`.
+    if bytes != 0
+        && unsafe { bpf_probe_read_user(into.as_mut_ptr().cast(), bytes, address as *const _) } != 0
+        && status == 0
+    {
+        count_loss();
+    }
 }

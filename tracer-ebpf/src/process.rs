@@ -34,6 +34,10 @@ pub struct Process {
 #[map]
 static PROCESSES: HashMap<u32, Process> = HashMap::with_max_entries(32_768, BPF_F_NO_PREALLOC);
 
+/// The pids that the loader wants adopted, for the length of one adoption.
+#[map]
+static ROOTS: HashMap<u32, u8> = HashMap::with_max_entries(32_768, BPF_F_NO_PREALLOC);
+
 /// Generations between a running process and its nearest traced ancestor. Parents mostly come
 /// first in a pass, and the loader repeats passes, so deeper trees are found too.
 const ADOPTION_DEPTH: u32 = 16;
@@ -54,14 +58,15 @@ fn join(task: Task, kind: Kind, state: &State) -> Option<u32> {
         return None;
     }
     if let Some(mut record) = Record::<Started>::reserve(kind, pid) {
-        record.fields().parent_pid = task.parent().pid(state).into();
+        record.fields().parent_pid = task.parent().pid(state);
+        record.fields().host_pid = tgid;
         record.fields().name = task.name();
         record.submit();
     }
     Some(pid)
 }
 
-/// Runs for every task when the loader asks, and adopts the root and its descendants.
+/// Runs for every task when the loader asks, and adopts the roots and their descendants.
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "iter/task")]
 fn adopt(context: *const [u64; 2]) -> i32 {
@@ -83,7 +88,7 @@ fn adopt_task(task: Task, state: &mut State) {
     if memory.0 == 0 || task.tgid() == current_tgid() {
         return;
     }
-    if task.pid(state) != state.root_pid && !has_traced_ancestor(task) {
+    if ROOTS.get_ptr(task.pid(state)).is_none() && !has_traced_ancestor(task) {
         return;
     }
     let Some(pid) = join(task, Kind::Adopted, state) else { return };

@@ -5,7 +5,7 @@
 use aya_ebpf::{helpers::bpf_get_current_comm, macros::uprobe, programs::ProbeContext};
 use tracer_common::records::{Kind, Tensor};
 
-use crate::{process, python_stack, ring::Record, shared::WANTS_STACKS, torch};
+use crate::{driver, process, python_stack, ring::Record, shared::WANTS_STACKS, torch};
 
 /// PyTorch's numbers for CUDA and HIP devices.
 const GPU_TYPES: [u8; 2] = [1, 6];
@@ -41,7 +41,7 @@ fn tensor_changed(context: ProbeContext) -> u32 {
 fn torch_out_of_memory(context: ProbeContext) -> u32 {
     let argument = |index| context.arg::<u64>(index).unwrap_or(0);
     let Some(ordinal) = gpu_ordinal(argument(3)) else { return 0 };
-    let Some(pid) = process::current().map(|process| process.pid) else { return 0 };
+    let Some((pid, _)) = driver::hook_hit(&context) else { return 0 };
     let python_stack = python_stack::capture(pid);
     torch::copy_now(pid);
     if let Some(mut record) = Record::<Tensor>::reserve(Kind::OutOfMemory, pid) {

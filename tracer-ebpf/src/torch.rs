@@ -13,7 +13,7 @@ use tracer_common::{
 };
 
 use crate::{
-    driver::cookie,
+    driver::hook_hit,
     kernel::{read, read_user},
     process,
     ring::Record,
@@ -63,10 +63,10 @@ pub fn copy_now(pid: u32) {
 /// On a function after which the counters are gone. The cookie is the [`TorchTrigger`].
 #[uprobe]
 fn torch_counters_ending(context: ProbeContext) -> u32 {
-    if let Some(process) = process::current()
-        && let Some(watch) = entry(&TORCH_WATCHES, &process.pid)
+    if let Some((pid, trigger)) = hook_hit(&context)
+        && let Some(watch) = entry(&TORCH_WATCHES, &pid)
     {
-        copy_counters(process.pid, watch, cookie(&context) as u32);
+        copy_counters(pid, watch, trigger);
     }
     0
 }

@@ -2,17 +2,18 @@
 
 use std::{ffi::OsStr, sync::mpsc, time::Duration};
 
-use nvml_wrapper::Nvml;
-
 use super::{
     discover::{library::Library, loads::Loads, mapping::open_regular, search},
-    probes::{self, Probes, catalog::Layer, seccomp},
-    sensors::{host, nvml},
+    probes::{self, Probes, seccomp},
+    sensors::{
+        drivers::{self, Opened},
+        host,
+    },
 };
-use crate::model::{event::Detail, units::Unit};
+use crate::model::{event::Detail, host::Vendor, units::Unit};
 
 /// A cold driver can take seconds to wake its devices.
-const NVML_PATIENCE: Duration = Duration::from_secs(10);
+const DRIVER_PATIENCE: Duration = Duration::from_secs(10);
 
 pub struct Check {
     pub subject: &'static str,
@@ -67,8 +68,10 @@ pub fn run(library_path: Option<&OsStr>) -> Vec<Check> {
         Err(error) => check("eBPF", Err(format!("{error:#}. Until then everything is sampled"))),
     }
     check("PyTorch counters", reading_memory());
-    check("CUDA driver", driver(library_path));
-    check("NVML", management_library());
+    check("GPU libraries", libraries(library_path));
+    for (subject, vendor) in ["NVML", "AMD driver", "Intel driver"].into_iter().zip(Vendor::ALL) {
+        driver(vendor).into_iter().for_each(|outcome| check(subject, outcome));
+    }
     checks
 }
 
@@ -86,39 +89,40 @@ fn reading_memory() -> Result<String, String> {
     }
 }
 
-fn driver(library_path: Option<&OsStr>) -> Result<String, String> {
+fn libraries(library_path: Option<&OsStr>) -> Result<String, String> {
     let describe = |path: std::path::PathBuf| {
         let library = Library::read(&open_regular(&path)?, &Detail::default())
             .ok()
-            .filter(|library| library.layer == Some(Layer::Driver))?;
+            .filter(|library| library.layer.is_some())?;
         Some(format!("{} has {} functions to probe", path.display(), library.calls.len()))
     };
-    search::likely_drivers(library_path).into_iter().find_map(describe).ok_or_else(|| {
-        "libcuda.so.1 is not on the library path; install NVIDIA's driver. A job's own copy is still probed as it loads".to_owned()
-    })
+    let found: Vec<_> = search::likely_drivers(library_path).into_iter().filter_map(describe).collect();
+    if found.is_empty() {
+        let problem = "libcuda.so.1, libamdhip64 and libze_loader are not on the library path; install your GPU's driver. \
+            A job's own copy is still probed as it loads";
+        return Err(problem.to_owned());
+    }
+    Ok(found.join("; "))
 }
 
-fn management_library() -> Result<String, String> {
+/// None on a host with no device of this vendor's.
+fn driver(vendor: Vendor) -> Option<Result<String, String>> {
     let (answer, answered) = mpsc::channel();
     std::thread::spawn(move || {
-        let describe = |nvml: Nvml| {
-            let names: Vec<_> = nvml::inventory(&nvml)?
-                .into_iter()
-                .map(|(card, _)| card.device.name.unwrap_or(card.device.uuid))
-                .collect();
-            Ok(format!(
-                "driver {} with {} devices: {}",
-                nvml.sys_driver_version()?,
-                names.len(),
-                names.join(", ")
-            ))
+        let describe = |opened: Opened| {
+            let devices = opened.devices.iter().map(|device| {
+                let index = device.index.map_or(String::new(), |index| format!("{index}: "));
+                format!("{index}{} ({})", device.name.as_deref().unwrap_or("unnamed"), device.uuid)
+            });
+            let version = opened.version.map_or(String::new(), |version| format!("driver {version} with "));
+            format!("{version}{}", devices.collect::<Vec<_>>().join(", "))
         };
-        answer.send(Nvml::init().and_then(describe).map_err(|error| nvml::explain(&error)))
+        answer.send(drivers::open(vendor).map(|opened| opened.map(describe)))
     });
     let outcome = answered
-        .recv_timeout(NVML_PATIENCE)
-        .unwrap_or(Err("NVML does not answer; see whether nvidia-smi does".to_owned()));
-    outcome.map_err(|problem| {
-        format!("{problem}. Without it gpu_process and gpu_device are unavailable, and the rest works")
-    })
+        .recv_timeout(DRIVER_PATIENCE)
+        .unwrap_or(Err("it does not answer; see whether the vendor's own tool does".to_owned()));
+    let consequence =
+        "Without it gpu_process and gpu_device are unavailable for its devices, and the rest works";
+    outcome.map_err(|problem| format!("{problem}. {consequence}")).transpose()
 }

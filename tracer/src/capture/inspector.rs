@@ -1,9 +1,6 @@
 //! The one thread that looks inside the traced processes: their libraries, counters and environment.
 
-use std::{
-    sync::{Arc, OnceLock},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::event::{PollFd, PollFlags, poll};
@@ -15,9 +12,10 @@ use super::{
     probes::catalog::Layer,
     program,
     sensors::{
-        cgroup, host,
-        nvml::Inventory,
-        processes::{TreeScanner, sweep_resident},
+        cgroup::Cgroup,
+        drivers::Drivers,
+        host,
+        processes::{TreeScanner, stat, sweep_resident},
         torch::TorchSensor,
         visible_devices::Variables,
     },
@@ -27,12 +25,15 @@ use super::{
 };
 use crate::model::{
     Pid,
-    event::{Lateness, ProcessChange},
+    event::{Lateness, ProcessChange, What},
+    host::{CgroupMemory, Vendor},
     torch::Occasion,
 };
 
 /// With the kernel programs, procfs only corrects their count.
 const PROBED_SWEEP_INTERVAL: Duration = Duration::from_millis(500);
+/// A container's cgroup goes with its last process, so its peak cannot wait for the end.
+const CGROUP_INTERVAL: Duration = Duration::from_secs(1);
 const FREE_BLOCKS_INTERVAL: Duration = Duration::from_millis(500);
 /// How soon to look again at a PyTorch that is still loading.
 const LOADING_INTERVAL: Duration = Duration::from_millis(20);
@@ -45,7 +46,8 @@ pub struct Inspector {
     pub interpreters: Option<Interpreters>,
     /// None unless stacks were asked for.
     pub unwinding: Option<Unwinding>,
-    pub inventory: Arc<OnceLock<Inventory>>,
+    pub drivers: Drivers,
+    pub target: Target,
     /// None where the kernel will not announce libraries; then they are looked for.
     pub loads: Option<Loads>,
     /// None where the kernel programs follow the tree.
@@ -58,27 +60,60 @@ pub struct Inspector {
 pub struct Memo {
     /// How much code each had mapped when it was last scanned.
     code_bytes: FxHashMap<Pid, u64>,
-    environment_read: FxHashSet<Pid>,
+    environment_read: FxHashSet<(Pid, bool)>,
+    cgroup: Option<Cgroup>,
+    cgroup_memory: Option<CgroupMemory>,
     /// Environments read before the devices were known.
-    unresolved: Vec<(Pid, Variables)>,
+    unresolved: Vec<(Pid, Vendor, Variables)>,
 }
 
 impl Inspector {
     /// Takes stock of the processes that are already there.
-    pub fn survey(&mut self, target: Target) {
+    pub fn survey(&mut self) {
+        let roots = self.target.roots();
         if let Some(scanner) = &mut self.scanner {
-            scanner.start(target.root(), &self.sink);
+            roots.iter().for_each(|&root| scanner.start(root, &self.sink));
             scanner.scan(&self.sink);
         }
-        self.read_memory_limit(target.root());
-        if !target.is_running() {
+        self.memo.cgroup = match &self.target {
+            Target::Cgroup(cgroup) => Some(cgroup.clone()),
+            target => target.root().and_then(Cgroup::of),
+        };
+        roots.into_iter().for_each(|root| self.read_memory_limit(root));
+        if self.target.is_running() {
+            self.sink.live_pids().into_iter().for_each(|pid| self.take_stock(pid));
+        }
+    }
+
+    fn take_stock(&mut self, pid: Pid) {
+        if let Some(program) = program::read(pid) {
+            self.sink.process(pid, ProcessChange::Described(program));
+        }
+        self.scan(pid, None);
+    }
+
+    /// Takes in processes that were moved into the cgroup, as `docker exec` and `srun` do.
+    fn admit_newcomers(&mut self) {
+        let Target::Cgroup(cgroup) = &self.target else { return };
+        let members = cgroup.members();
+        let before: FxHashSet<Pid> = self.sink.live_pids().into_iter().collect();
+        let newcomers: Vec<_> =
+            members.into_iter().filter(|pid| !before.contains(pid) && stat(*pid).is_some()).collect();
+        if newcomers.is_empty() {
             return;
         }
-        for pid in self.sink.live_pids() {
-            if let Some(program) = program::read(pid) {
-                self.sink.process(pid, ProcessChange::Described(program));
-            }
-            self.scan(pid, None);
+        match &mut self.scanner {
+            Some(scanner) => newcomers.iter().for_each(|&pid| scanner.adopt(pid, &self.sink)),
+            None => drop(self.discovery.adopt(&newcomers).inspect_err(|error| log::debug!("{error:#}"))),
+        }
+        newcomers.into_iter().for_each(|pid| self.take_stock(pid));
+    }
+
+    fn read_cgroup(&mut self) {
+        if let Some(memory) = self.memo.cgroup.as_ref().and_then(Cgroup::memory)
+            && self.memo.cgroup_memory.replace(memory.clone()).as_ref() != Some(&memory)
+        {
+            self.sink.submit(What::Cgroup(memory));
         }
     }
 
@@ -93,6 +128,7 @@ impl Inspector {
 
     pub fn run(mut self, interval: Duration) {
         let mut counters = Pacer::new(interval);
+        let (mut members, mut accounts) = (Pacer::new(interval), Pacer::new(interval.max(CGROUP_INTERVAL)));
         let mut blocks = Pacer::new(interval.max(FREE_BLOCKS_INTERVAL));
         let mut procfs =
             Pacer::new(if self.scanner.is_some() { interval } else { interval.max(PROBED_SWEEP_INTERVAL) });
@@ -105,14 +141,17 @@ impl Inspector {
             let heard = self.loads.as_mut().map(Loads::take).unwrap_or_default();
             // This also brings in the notices of every exec that came before those loads.
             let own: Vec<_> = self.sink.read(|ledger| {
-                let is_own = |pid| ledger.tree.live.contains_key(&pid) || ledger.tree.has_ended(pid);
-                heard.mappings.into_iter().filter(|(_, mapping)| is_own(mapping.pid)).collect()
+                heard
+                    .mappings
+                    .into_iter()
+                    .filter(|(mapped_ns, mapping)| ledger.tree.had(mapping.pid, *mapped_ns))
+                    .collect()
             });
             let (mut initialising, mut refused, mut finish) = (Vec::new(), Vec::new(), None);
             for notice in self.notices.take() {
                 match notice {
                     Notice::Gone(pid) => self.forget(pid),
-                    Notice::DriverInitialising(pid) => initialising.push(pid),
+                    Notice::DriverInitialising(pid, is_cuda) => initialising.push((pid, is_cuda)),
                     Notice::OutOfMemory(pid) => refused.push(pid),
                     Notice::KilledForMemory(pid) => self.read_memory_limit(pid),
                     Notice::Finish(answer) => finish = Some(answer),
@@ -130,7 +169,7 @@ impl Inspector {
             if heard.has_gap {
                 self.sink.live_pids().into_iter().for_each(|pid| self.rescan(pid));
             }
-            initialising.into_iter().for_each(|pid| self.driver_initialising(pid));
+            initialising.into_iter().for_each(|(pid, is_cuda)| self.driver_initialising(pid, is_cuda));
             self.resolve_devices();
             if self.torch.is_waiting_for_a_library() {
                 self.torch.advance_all(&mut self.discovery, &self.sink);
@@ -140,10 +179,13 @@ impl Inspector {
                 self.torch.read_free_blocks(None, &self.sink);
                 self.torch.poll(Occasion::End, &self.sink);
                 self.sweep();
+                self.read_cgroup();
                 let _ = answer.send(self.discovery.take_links());
                 // The tracepoints must outlast the last reading of the kernel's totals.
                 return std::mem::forget(self);
             }
+            members.run_if_due(|| self.admit_newcomers());
+            accounts.run_if_due(|| self.read_cgroup());
             counters.run_if_due(|| {
                 self.torch.advance_all(&mut self.discovery, &self.sink);
                 self.torch.poll(Occasion::Poll, &self.sink);
@@ -187,8 +229,8 @@ impl Inspector {
         self.torch.remove(pid);
         self.discovery.forget(pid);
         self.memo.code_bytes.remove(&pid);
-        self.memo.environment_read.remove(&pid);
-        self.memo.unresolved.retain(|(waiting, _)| *waiting != pid);
+        self.memo.environment_read.retain(|(read, _)| *read != pid);
+        self.memo.unresolved.retain(|(waiting, ..)| *waiting != pid);
     }
 
     /// Its libraries may have been mapped at any time since it started.
@@ -207,7 +249,7 @@ impl Inspector {
         let mut is_driver = |mapping: &Mapping| {
             self.discovery
                 .examine(mapping.clone())
-                .is_ok_and(|loaded| loaded.library.layer == Some(Layer::Driver))
+                .is_ok_and(|loaded| loaded.library.layer.is_some_and(|layer| layer != Layer::Runtime))
         };
         mappings.sort_by_cached_key(|mapping| !is_driver(mapping));
         let has_driver = mappings.first().is_some_and(is_driver);
@@ -215,33 +257,40 @@ impl Inspector {
         // Without probes, nothing will say when it initialises the driver.
         if has_driver && (mapped_ns.is_none() || self.scanner.is_some()) {
             let libraries = self.discovery.libraries_of(pid);
-            self.read_environment(pid, &libraries);
+            self.read_environment(pid, &libraries, |_| true);
         }
     }
 
     fn consider(&mut self, mapping: Mapping, mapped_ns: Option<u64>) {
         let pid = mapping.pid;
         // Only the name is left to go by when the file cannot be read.
-        let is_named_as_driver =
-            mapping.file.path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"libcuda"));
+        let named_layer = Layer::named(&mapping.file.path);
         let loaded = match self.discovery.examine(mapping) {
             Ok(loaded) => loaded,
-            Err(reason) if is_named_as_driver => {
-                return self.sink.process(pid, ProcessChange::ProbeFailed { reason });
+            Err(reason) => {
+                log::debug!("{reason}");
+                let failure =
+                    named_layer.map(|layer| ProcessChange::ProbeFailed { vendor: layer.vendor(), reason });
+                return failure.into_iter().for_each(|failure| self.sink.process(pid, failure));
             }
-            Err(reason) => return log::debug!("{reason}"),
         };
         if let Some(layer) = loaded.library.layer {
             match self.discovery.probe(&loaded) {
                 Some(Ok(probed_ns)) if mapped_ns.is_none_or(|mapped_ns| mapped_ns < probed_ns) => {
                     let lateness = match (layer, mapped_ns) {
                         (Layer::Runtime, _) => Lateness::LoadedRuntime,
-                        (Layer::Driver, None) => Lateness::Attached,
-                        (Layer::Driver, Some(_)) => Lateness::LoadedDriver,
+                        (_, None) => Lateness::Attached,
+                        (_, Some(_)) => Lateness::LoadedDriver,
                     };
-                    self.sink.process(pid, ProcessChange::ProbedLate(lateness));
+                    self.sink.process(pid, ProcessChange::ProbedLate(layer.vendor(), lateness));
+                    // Their lists can show that it has taken nothing yet.
+                    if layer.vendor() != Vendor::Nvidia {
+                        self.drivers.list_soon();
+                    }
                 }
-                Some(Err(reason)) => self.sink.process(pid, ProcessChange::ProbeFailed { reason }),
+                Some(Err(reason)) => {
+                    self.sink.process(pid, ProcessChange::ProbeFailed { vendor: layer.vendor(), reason })
+                }
                 _ => {}
             }
         }
@@ -273,7 +322,7 @@ impl Inspector {
         let mut problem = hooks.problem.map(str::to_owned);
         if !hooks.hot.is_empty()
             && let Err(error) = self.discovery.probe_process(loaded, &hooks.hot)
-            && crate::capture::sensors::processes::stat(pid).is_some()
+            && stat(pid).is_some()
         {
             problem = Some(format!(
                 "--stacks and --phases miss what {} does: {error:#}",
@@ -288,18 +337,18 @@ impl Inspector {
     }
 
     fn read_memory_limit(&self, pid: Pid) {
-        if let Some(bytes) = cgroup::Cgroup::of(pid).and_then(|cgroup| cgroup.limit_bytes()) {
+        if let Some(bytes) = Cgroup::of(pid).and_then(|cgroup| cgroup.limit_bytes()) {
             self.sink.process(pid, ProcessChange::MemoryLimit { bytes });
         }
     }
 
     /// The driver takes a tenth of a second or more to initialise, which is our time to look.
-    fn driver_initialising(&mut self, pid: Pid) {
-        if !self.memo.environment_read.insert(pid) {
+    fn driver_initialising(&mut self, pid: Pid, is_cuda: bool) {
+        if !self.memo.environment_read.insert((pid, is_cuda)) {
             return;
         }
         let libraries = self.discovery.libraries_of(pid);
-        self.read_environment(pid, &libraries);
+        self.read_environment(pid, &libraries, |vendor| (vendor == Vendor::Nvidia) == is_cuda);
         libraries.iter().for_each(|loaded| self.hook(loaded));
         // A process forked after `import torch` has mapped nothing itself.
         for loaded in libraries.iter().filter(|loaded| loaded.library.torch_allocator.is_some()) {
@@ -307,16 +356,24 @@ impl Inspector {
         }
     }
 
-    fn read_environment(&mut self, pid: Pid, libraries: &[Loaded]) {
-        self.memo.unresolved.retain(|(waiting, _)| *waiting != pid);
-        self.memo.unresolved.extend(Variables::read(pid, libraries).map(|variables| (pid, variables)));
+    fn read_environment(&mut self, pid: Pid, libraries: &[Loaded], is_wanted: impl Fn(Vendor) -> bool) {
+        let Some(variables) = Variables::read(pid, libraries) else { return };
+        let is_loaded = |vendor: &Vendor| {
+            libraries.iter().any(|loaded| loaded.library.layer.is_some_and(|layer| layer.vendor() == *vendor))
+        };
+        for vendor in Vendor::ALL.into_iter().filter(|&vendor| is_wanted(vendor)).filter(is_loaded) {
+            self.memo.unresolved.retain(|(waiting, own, _)| (*waiting, *own) != (pid, vendor));
+            self.memo.unresolved.push((pid, vendor, variables.clone()));
+        }
         self.resolve_devices();
     }
 
     fn resolve_devices(&mut self) {
-        let Some(inventory) = self.inventory.get() else { return };
-        for (pid, variables) in self.memo.unresolved.drain(..) {
-            self.sink.process(pid, ProcessChange::VisibleDevices(variables.resolve(inventory)));
-        }
+        self.memo.unresolved.retain(|(pid, vendor, variables)| {
+            let Some(devices) = self.drivers.devices(*vendor) else { return true };
+            self.sink
+                .process(*pid, ProcessChange::VisibleDevices(*vendor, variables.resolve(*vendor, devices)));
+            false
+        });
     }
 }

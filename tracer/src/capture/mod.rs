@@ -17,18 +17,18 @@ pub mod target;
 
 use std::{
     ffi::OsString,
-    sync::{Arc, OnceLock, mpsc},
+    sync::{Arc, mpsc},
     time::Duration,
 };
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use parking_lot::Mutex;
 
 use crate::{
     ledger::Ledger,
     model::{
         event::{Detail, Run, What},
-        host::Source,
+        host::{Source, Vendor},
     },
 };
 use discover::{Discovery, loads::Loads};
@@ -42,7 +42,7 @@ use probes::{
     totals::KernelTotals,
 };
 use reader::Reader;
-use sensors::{nvml, processes::TreeScanner, torch::TorchSensor};
+use sensors::{drivers::Drivers, processes::TreeScanner, torch::TorchSensor};
 use sink::Sink;
 use stacks::{StackNumbers, callers::Callers, unwinding::Unwinding};
 use target::Target;
@@ -60,6 +60,8 @@ pub struct Settings {
     pub interval: Duration,
     pub uses_probes: bool,
     pub detail: Detail,
+    /// Indices and UUIDs of the only devices to count; empty for all.
+    pub devices: Vec<String>,
     /// Measure sharing even where that stalls the job.
     pub wants_pss: bool,
     /// The job's `LD_LIBRARY_PATH`.
@@ -73,7 +75,7 @@ pub struct Capture {
     interval: Duration,
     wants_pss: bool,
     notifier: Notifier,
-    driver: mpsc::Sender<nvml::Request>,
+    drivers: Drivers,
     kernel_totals: Option<Arc<Mutex<KernelTotals>>>,
     unwinding: Option<Unwinding>,
     /// Until [`Capture::follow`].
@@ -84,17 +86,13 @@ impl Capture {
     /// Puts the probes in place. A held job may be released once this returns.
     pub fn prepare(target: Target, settings: &Settings) -> Result<Self> {
         let sink = Arc::new(Sink::default());
-        let (driver, requests) = mpsc::channel();
-        let (notifier, notices) = notice::channel(driver.clone())?;
-        let inventory = Arc::new(OnceLock::new());
-        spawn("nvml", &sink, {
-            let (interval, inventory) = (settings.interval, inventory.clone());
-            move |sink| nvml::run(sink, &requests, interval, &inventory)
-        })?;
+        let drivers = Drivers::start(&sink, settings.interval)?;
+        let (notifier, notices) = notice::channel(drivers.clone())?;
 
         let host = sensors::host::describe();
         let run = Run {
             root: target.root(),
+            devices: settings.devices.clone(),
             is_attached: target.is_running(),
             resident_error_bytes: sensors::host::resident_error_bytes(host.cpus),
             host,
@@ -113,7 +111,7 @@ impl Capture {
         if target.is_running() {
             sink.submit(What::Began(Box::new(run.clone())));
         }
-        let probes = probes.and_then(|mut probes| probes.adopt(target).map(|()| probes));
+        let probes = probes.and_then(|mut probes| probes.adopt(&target).map(|()| probes));
 
         let numbers = Arc::new(StackNumbers::default());
         let unwinding =
@@ -167,7 +165,8 @@ impl Capture {
             notices,
             interpreters,
             unwinding: unwinding.clone(),
-            inventory,
+            drivers: drivers.clone(),
+            target: target.clone(),
             loads: loads.filter(|_| scanner.is_none()),
             scanner,
             memo: Memo::default(),
@@ -178,13 +177,23 @@ impl Capture {
             interval: settings.interval,
             wants_pss: settings.wants_pss,
             notifier,
-            driver,
+            drivers,
             kernel_totals,
             unwinding,
             inspector: Some(inspector),
         };
-        if !target.is_running() {
-            capture.poll_driver(LAUNCH_PATIENCE);
+        if !settings.devices.is_empty() {
+            capture.drivers.poll(ATTACH_PATIENCE);
+            let unmatched =
+                capture.read(|ledger| ledger.totals.unmatched(&settings.devices).first().copied());
+            if let Some(item) = unmatched {
+                bail!(
+                    "--devices names {item}, which is no device here; `gputrace doctor` lists their indices and UUIDs"
+                );
+            }
+        }
+        if !capture.target.is_running() {
+            capture.drivers.poll(LAUNCH_PATIENCE);
             capture.sink.submit(What::Began(Box::new(run)));
         }
         Ok(capture)
@@ -193,14 +202,24 @@ impl Capture {
     /// Starts the polling. A held job must have been released: until then it is a copy of us.
     pub fn follow(&mut self) -> Result<()> {
         let mut inspector = self.inspector.take().context("tracing has begun already")?;
-        inspector.survey(self.target);
+        inspector.survey();
         if self.target.is_running() {
-            self.poll_driver(ATTACH_PATIENCE);
+            self.drivers.poll(ATTACH_PATIENCE);
             inspector.take_baseline();
         }
         let (interval, wants_pss) = (self.interval, self.wants_pss);
         spawn("inspector", &self.sink, move |_| inspector.run(interval))?;
         spawn("sharing", &self.sink, move |sink| sensors::sharing::run(sink, wants_pss))
+    }
+
+    /// Whether every process of the job has ended.
+    pub fn is_over(&self) -> bool {
+        let has_members = || matches!(&self.target, Target::Cgroup(cgroup) if cgroup.members().into_iter().any(|pid| sensors::processes::stat(pid).is_some()));
+        self.read(|ledger| ledger.tree.live.is_empty()) && !has_members()
+    }
+
+    pub fn target(&self) -> &Target {
+        &self.target
     }
 
     pub fn read<T>(&self, read: impl FnOnce(&Ledger) -> T) -> T {
@@ -215,8 +234,9 @@ impl Capture {
     /// Takes the last readings and closes the ledger. The probes that are returned should be
     /// detached after the report is out, since that takes a while.
     pub fn finish(&self, exit_code: Option<u8>) -> Links {
-        if !self.poll_driver(FINISH_PATIENCE) {
-            self.sink.source(Source::Nvml, Some("NVML stopped answering".to_owned()));
+        for vendor in self.drivers.poll(FINISH_PATIENCE) {
+            let name = if vendor == Vendor::Nvidia { "NVML" } else { "the driver" };
+            self.sink.source(vendor.source(), Some(format!("{name} stopped answering")));
         }
         let (answer, links) = mpsc::channel();
         self.notifier.send(Notice::Finish(answer));
@@ -233,14 +253,6 @@ impl Capture {
         }
         self.sink.submit(What::Ended { exit_code });
         links
-    }
-
-    /// False if NVML is there but did not answer in time.
-    fn poll_driver(&self, patience: Duration) -> bool {
-        let (answer, answered) = mpsc::channel();
-        // Without NVML the thread has gone, and the answer's channel closes at once.
-        drop(self.driver.send(nvml::Request::Poll(answer)));
-        answered.recv_timeout(patience) != Err(mpsc::RecvTimeoutError::Timeout)
     }
 }
 

@@ -8,12 +8,13 @@ use std::{
 use anyhow::Result;
 use rustix::event::{EventfdFlags, eventfd};
 
-use super::sensors::nvml;
+use super::sensors::drivers::Drivers;
 use crate::model::Pid;
 
 pub enum Notice {
-    /// The process has entered the call that reads its visible-device variables.
-    DriverInitialising(Pid),
+    /// The process has entered the call that reads its visible-device variables: NVIDIA's, or
+    /// another vendor's.
+    DriverInitialising(Pid, bool),
     /// PyTorch has refused the process an allocation.
     OutOfMemory(Pid),
     KilledForMemory(Pid),
@@ -27,7 +28,7 @@ pub enum Notice {
 pub struct Notifier {
     notices: mpsc::Sender<Notice>,
     bell: Arc<OwnedFd>,
-    driver: mpsc::Sender<nvml::Request>,
+    drivers: Drivers,
 }
 
 pub struct Notices {
@@ -35,10 +36,10 @@ pub struct Notices {
     bell: Arc<OwnedFd>,
 }
 
-pub fn channel(driver: mpsc::Sender<nvml::Request>) -> Result<(Notifier, Notices)> {
+pub fn channel(drivers: Drivers) -> Result<(Notifier, Notices)> {
     let (sender, receiver) = mpsc::channel();
     let bell = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
-    Ok((Notifier { notices: sender, bell: bell.clone(), driver }, Notices { notices: receiver, bell }))
+    Ok((Notifier { notices: sender, bell: bell.clone(), drivers }, Notices { notices: receiver, bell }))
 }
 
 impl Notifier {
@@ -49,9 +50,8 @@ impl Notifier {
         }
     }
 
-    /// Asks for the driver's process lists sooner than they are due.
-    pub fn ask_driver(&self) {
-        let _ = self.driver.send(nvml::Request::ListSoon);
+    pub fn ask_drivers(&self) {
+        self.drivers.list_soon();
     }
 }
 

@@ -3,13 +3,16 @@
 use anyhow::{Result, bail};
 use procfs::process::Process;
 
+use super::sensors::cgroup::Cgroup;
 use crate::model::Pid;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub enum Target {
     /// Our own child, which has not yet run the job's command.
     Held(Pid),
     Running(Pid),
+    /// Every process in it, and whatever they start.
+    Cgroup(Cgroup),
 }
 
 impl Target {
@@ -35,13 +38,39 @@ impl Target {
         Ok(Self::Running(status.tgid as Pid))
     }
 
-    pub fn root(self) -> Pid {
+    pub fn cgroup(path: &std::path::Path) -> Result<Self> {
+        let cgroup = Cgroup::named(path)?;
+        if cgroup.members().is_empty() {
+            bail!(
+                "cgroup {} has no process that gputrace can see; start the job first, and run gputrace outside any container",
+                path.display()
+            );
+        }
+        Ok(Self::Cgroup(cgroup))
+    }
+
+    pub fn root(&self) -> Option<Pid> {
         match self {
-            Self::Held(pid) | Self::Running(pid) => pid,
+            Self::Held(pid) | Self::Running(pid) => Some(*pid),
+            Self::Cgroup(_) => None,
         }
     }
 
-    pub fn is_running(self) -> bool {
-        matches!(self, Self::Running(_))
+    /// The processes to start from.
+    pub fn roots(&self) -> Vec<Pid> {
+        if let Self::Cgroup(cgroup) = self { cgroup.members() } else { self.root().into_iter().collect() }
+    }
+
+    pub fn is_running(&self) -> bool {
+        !matches!(self, Self::Held(_))
+    }
+}
+
+impl std::fmt::Display for Target {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Held(pid) | Self::Running(pid) => write!(formatter, "pid {pid}"),
+            Self::Cgroup(cgroup) => write!(formatter, "cgroup {}", cgroup.path().display()),
+        }
     }
 }

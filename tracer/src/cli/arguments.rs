@@ -21,7 +21,7 @@ const MAX_DURATION: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
     args_conflicts_with_subcommands = true,
     arg_required_else_help = true,
     disable_help_subcommand = true,
-    override_usage = "gputrace [OPTIONS] -- COMMAND...\n       gputrace [OPTIONS] --pid PID\n       gputrace doctor",
+    override_usage = "gputrace [OPTIONS] -- COMMAND...\n       gputrace [OPTIONS] --pid PID\n       gputrace [OPTIONS] --cgroup PATH\n       gputrace doctor",
     after_help = "Examples:\n  sudo gputrace -- python train.py\n  sudo gputrace --pid 1234 -o report.json\n\n\
         Exit status: the command's own, or 128 + its signal; 125 if gputrace failed;\n\
         126 if the command cannot be run; 127 if it is not found."
@@ -49,6 +49,14 @@ pub struct Trace {
     /// Attach to a running process and its descendants, until they end or Ctrl-C
     #[arg(short, long, conflicts_with = "command", value_parser = clap::value_parser!(u32).range(1..=i64::from(i32::MAX)))]
     pub pid: Option<Pid>,
+
+    /// Attach to every process in a cgroup, such as a container's or a batch job's
+    #[arg(long, value_name = "PATH", conflicts_with_all = ["command", "pid"])]
+    pub cgroup: Option<PathBuf>,
+
+    /// Count only these devices: indices as the vendor's tools show them, or UUIDs
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    pub devices: Vec<String>,
 
     /// Detach after this long, such as 90s or 2m
     #[arg(long, value_name = "TIME", value_parser = duration, conflicts_with = "command")]

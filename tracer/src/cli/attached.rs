@@ -12,7 +12,7 @@ use tokio::{
 };
 
 use super::{arguments::Trace, say};
-use crate::{capture::Capture, model::Pid, render::status};
+use crate::{capture::Capture, render::status};
 
 const REFRESH_INTERVAL: Duration = Duration::from_millis(200);
 const CLEAR_LINE: &str = "\r\x1b[K";
@@ -38,16 +38,19 @@ impl Attached {
     }
 
     /// Returns when the tree has ended, the duration has passed or a signal has come.
-    pub fn wait(self, capture: &Capture, root: Pid, options: &Trace) {
+    pub fn wait(self, capture: &Capture, options: &Trace) {
         let Self { runtime, signals: [mut interrupt, mut terminate, mut hang_up] } = self;
-        say(format_args!("attached to pid {root}; Ctrl-C ends the tracing and leaves the job running"));
+        say(format_args!(
+            "attached to {}; Ctrl-C ends the tracing and leaves the job running",
+            capture.target()
+        ));
         // The steps' own lines take its place.
         let shows_steps = options.phases || options.step_on.is_some();
         let is_live = !shows_steps
             && stderr().is_terminal()
             && std::env::var_os("TERM").is_none_or(|terminal| terminal != "dumb");
         let watch = async {
-            while capture.read(|ledger| !ledger.tree.live.is_empty()) {
+            while !capture.is_over() {
                 if is_live {
                     let columns =
                         rustix::termios::tcgetwinsize(stderr()).map_or(0, |size| usize::from(size.ws_col));

@@ -17,11 +17,12 @@ use crate::{
 
 pub fn run(options: &Trace) -> Result<u8> {
     ensure!(
-        options.pid.is_some() || !options.command.is_empty(),
+        options.pid.is_some() || options.cgroup.is_some() || !options.command.is_empty(),
         "there is nothing to trace; give a command after `--`, or --pid PID"
     );
     let invoker = Invoker::detect()?;
-    let running = options.pid.map(Target::running).transpose()?;
+    let running =
+        options.pid.map(Target::running).or(options.cgroup.as_deref().map(Target::cgroup)).transpose()?;
     let outputs = Outputs::prepare(&options.presentation, &invoker)?;
     let settings = Settings {
         interval: options.interval,
@@ -31,6 +32,12 @@ pub fn run(options: &Trace) -> Result<u8> {
             phases: options.phases || options.step_on.is_some(),
             step_on: options.step_on.clone(),
         },
+        devices: options
+            .devices
+            .iter()
+            .map(|item| item.trim().to_owned())
+            .filter(|item| !item.is_empty())
+            .collect(),
         wants_pss: options.pss,
         library_path: invoker.var("LD_LIBRARY_PATH").map(ToOwned::to_owned),
     };
@@ -39,7 +46,7 @@ pub fn run(options: &Trace) -> Result<u8> {
         let attached = Attached::catch_signals()?;
         let mut capture = Capture::prepare(target, &settings)?;
         capture.follow()?;
-        while_showing_steps(&capture, &settings, options, || attached.wait(&capture, target.root(), options));
+        while_showing_steps(&capture, &settings, options, || attached.wait(&capture, options));
         (capture, None)
     } else {
         invoker.warning().into_iter().for_each(say);

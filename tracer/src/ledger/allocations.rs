@@ -17,7 +17,7 @@ pub struct Block {
 
 impl Block {
     pub fn is_on_device(&self) -> bool {
-        matches!(self.kind, MemoryKind::Device | MemoryKind::Pooled)
+        matches!(self.kind, MemoryKind::Device | MemoryKind::Pooled | MemoryKind::Array)
     }
 }
 
@@ -64,11 +64,13 @@ impl Allocations {
         self.registered.remove(&address)
     }
 
-    /// Frees what a destroyed context takes with it, which leaves out virtual memory.
+    /// Frees what a destroyed context takes with it, which leaves out pools and virtual memory.
     pub fn free_account(&mut self, account: u32) -> Vec<Block> {
         [&mut self.by_address, &mut self.registered]
             .into_iter()
-            .flat_map(|table| table.extract_if(|_, block| block.account == account))
+            .flat_map(|table| {
+                table.extract_if(|_, block| block.account == account && block.kind != MemoryKind::Pooled)
+            })
             .map(|(_, block)| block)
             .collect()
     }

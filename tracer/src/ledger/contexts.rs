@@ -2,11 +2,15 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::model::{Ordinal, ThreadKey, call::ContextCall};
+use crate::model::{
+    Ordinal, ThreadKey,
+    call::{ContextCall, Via},
+};
 
 /// As much as is known of where an allocation went.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Place {
+    /// A context, or any other handle whose device was never seen.
     Context(u64),
     /// The call named the ordinal itself.
     Ordinal(Ordinal),
@@ -19,8 +23,16 @@ pub enum Place {
 /// A stack deeper than this comes from a job that pushes and never pops.
 const MAX_DEPTH: usize = 64;
 
+/// Streams and pools that are remembered.
+const MAX_ALIASES: usize = 65_536;
+/// The handles up to this name the current context's default streams.
+const LAST_DEFAULT_STREAM: u64 = 2;
+
 #[derive(Default)]
 pub struct Contexts {
+    /// What each stream, pool or derived context stands for; none for the host.
+    aliases: FxHashMap<u64, Option<Place>>,
+    captures: u32,
     stacks: FxHashMap<ThreadKey, Vec<Place>>,
     ordinals: FxHashMap<u64, Ordinal>,
     /// Each ordinal's primary context and its references.
@@ -28,8 +40,25 @@ pub struct Contexts {
 }
 
 impl Contexts {
-    pub fn current(&self, thread: ThreadKey) -> Place {
-        self.stacks.get(&thread).and_then(|stack| stack.last().copied()).unwrap_or(Place::Thread(thread))
+    /// Where a call's memory goes; none for the host. If `saw_every_call`, a thread that has chosen
+    /// no device is on the first.
+    pub fn place(&self, via: Via, thread: ThreadKey, saw_every_call: bool) -> Option<Place> {
+        let unchosen = if saw_every_call { Place::Ordinal(0) } else { Place::Thread(thread) };
+        let current = || self.stacks.get(&thread).and_then(|stack| stack.last().copied()).unwrap_or(unchosen);
+        match via {
+            Via::Host => None,
+            Via::Thread | Via::Stream(..=LAST_DEFAULT_STREAM) => Some(current()),
+            Via::Ordinal(ordinal) => Some(Place::Ordinal(ordinal)),
+            Via::Stream(handle) | Via::Handle(handle) => match self.aliases.get(&handle) {
+                Some(place) => *place,
+                None if saw_every_call && matches!(via, Via::Stream(_)) => Some(current()),
+                None => Some(Place::Context(handle)),
+            },
+        }
+    }
+
+    pub fn is_capturing(&self) -> bool {
+        self.captures > 0
     }
 
     pub fn ordinal(&self, place: Place) -> Option<Ordinal> {
@@ -46,7 +75,15 @@ impl Contexts {
 
     /// Returns the context that the call destroyed. Unless `saw_every_call`, a primary context may
     /// have references that were taken unseen.
-    pub fn apply(&mut self, thread: ThreadKey, call: ContextCall, saw_every_call: bool) -> Option<u64> {
+    pub fn apply(&mut self, thread: ThreadKey, call: ContextCall, saw_every_call: bool) -> Option<Place> {
+        let here = self.place(Via::Thread, thread, saw_every_call);
+        let named = match call {
+            ContextCall::Alias { via, .. } => self.place(via, thread, saw_every_call),
+            ContextCall::Set { context } | ContextCall::Push { context } => {
+                self.place(Via::Handle(context), thread, saw_every_call)
+            }
+            _ => None,
+        };
         let stack = self.stacks.entry(thread).or_default();
         if stack.len() > MAX_DEPTH {
             stack.remove(0);
@@ -54,32 +91,45 @@ impl Contexts {
         match call {
             ContextCall::RetainPrimary { context, ordinal } => {
                 self.ordinals.insert(context, ordinal);
+                self.aliases.remove(&context);
                 let primary = self.primaries.entry(ordinal).or_default();
                 *primary = (context, primary.1.saturating_add(1));
             }
             ContextCall::ReleasePrimary { ordinal } => {
                 let (context, references) = self.primaries.get_mut(&ordinal)?;
                 *references = references.checked_sub(1)?;
-                return (*references == 0 && saw_every_call).then_some(*context);
+                return (*references == 0 && saw_every_call).then_some(Place::Context(*context));
             }
-            ContextCall::ResetPrimary { ordinal } => return Some(self.primaries.get(&ordinal)?.0),
+            ContextCall::ResetPrimary { ordinal } => {
+                return Some(Place::Context(self.primaries.get(&ordinal)?.0));
+            }
+            ContextCall::ResetCurrent => return here,
+            ContextCall::Alias { handle, .. } => {
+                if self.aliases.len() < MAX_ALIASES {
+                    self.aliases.insert(handle, named);
+                }
+            }
+            ContextCall::Forget { handle } => drop(self.aliases.remove(&handle)),
+            ContextCall::BeginCapture => self.captures = self.captures.saturating_add(1),
+            ContextCall::EndCapture => self.captures = self.captures.saturating_sub(1),
             ContextCall::Create { context, ordinal } => {
                 self.ordinals.insert(context, ordinal);
+                self.aliases.remove(&context);
                 stack.push(Place::Context(context));
             }
             ContextCall::Destroy { context } => {
                 stack.pop_if(|top| *top == Place::Context(context));
                 self.ordinals.remove(&context);
-                return Some(context);
+                return Some(Place::Context(context));
             }
             ContextCall::Set { context: 0 } | ContextCall::Pop => {
                 stack.pop();
             }
-            ContextCall::Set { context } => {
+            ContextCall::Set { .. } => {
                 stack.pop();
-                stack.push(Place::Context(context));
+                stack.extend(named);
             }
-            ContextCall::Push { context } => stack.push(Place::Context(context)),
+            ContextCall::Push { .. } => stack.extend(named),
             ContextCall::SetDevice { ordinal } => {
                 stack.pop();
                 stack.push(Place::Ordinal(ordinal));

@@ -10,7 +10,7 @@ use super::{
 use crate::model::{
     event::DeviceTotal,
     figure::Metric,
-    host::{Device, DeviceMemory},
+    host::{Device, DeviceMemory, Vendor},
 };
 
 /// A position in [`Totals::devices`].
@@ -25,8 +25,10 @@ const MAX_DEVICES: usize = 1024;
 #[derive(Clone, Debug, Default)]
 pub struct DeviceAccount {
     pub uuid: Option<String>,
-    pub index: Option<u32>,
-    pub name: Option<String>,
+    /// None unless a driver lists it.
+    pub listing: Option<(Vendor, Device)>,
+    /// `--devices` leaves it out.
+    pub is_excluded: bool,
     /// The latest reading.
     pub memory: Option<DeviceMemory>,
     pub utilisation: Utilisation,
@@ -45,6 +47,8 @@ pub struct Utilisation {
 pub struct Totals {
     pub tree: Scope,
     pub devices: Vec<DeviceAccount>,
+    /// The items of `--devices`.
+    selection: Vec<String>,
     /// Some memory was never placed on a device.
     pub has_unplaced_memory: bool,
     /// Who holds the tensors, and the driver's allocations; none unless stacks were asked for.
@@ -61,6 +65,7 @@ impl Default for Totals {
             tree: Scope::default(),
             devices: vec![DeviceAccount::default()],
             has_unplaced_memory: false,
+            selection: Vec::new(),
             tensor_holders: None,
             allocation_holders: None,
             allocators: Vec::new(),
@@ -71,42 +76,79 @@ impl Default for Totals {
 
 impl Totals {
     pub fn by_uuid(&mut self, uuid: &str) -> DeviceId {
-        if let Some(known) = self.devices.iter().position(|device| device.uuid.as_deref() == Some(uuid)) {
+        if let Some(known) = self
+            .devices
+            .iter()
+            .position(|device| device.uuid.as_deref().is_some_and(|known| is_same_uuid(known, uuid)))
+        {
             return known;
         }
         if self.devices.len() > MAX_DEVICES {
             return UNKNOWN_DEVICE;
         }
-        self.devices.push(DeviceAccount { uuid: Some(uuid.to_owned()), ..DeviceAccount::default() });
+        self.devices.push(DeviceAccount {
+            uuid: Some(uuid.to_owned()),
+            is_excluded: !is_selected(&self.selection, uuid, None),
+            ..DeviceAccount::default()
+        });
         self.devices.len() - 1
     }
 
-    pub fn by_index(&self, index: u32) -> Option<DeviceId> {
-        self.devices.iter().position(|device| device.index == Some(index))
+    fn listed(&self, vendor: Vendor) -> impl Iterator<Item = (DeviceId, &Device)> {
+        let listings =
+            self.devices.iter().enumerate().filter_map(|(id, device)| Some((id, device.listing.as_ref()?)));
+        listings.filter(move |(_, (maker, _))| *maker == vendor).map(|(id, (_, device))| (id, device))
     }
 
-    /// The device that the driver lists, if it lists just one.
-    pub fn only_device(&self) -> Option<DeviceId> {
-        let mut listed = (0..self.devices.len()).filter(|&id| self.devices[id].index.is_some());
-        listed.next().filter(|_| listed.next().is_none())
+    pub fn by_key(&self, vendor: Vendor, key: u32) -> Option<DeviceId> {
+        self.listed(vendor).find(|(_, device)| device.key == key).map(|(id, _)| id)
     }
 
-    pub fn describe(&mut self, device: Device) {
+    pub fn by_bus_id(&self, vendor: Vendor, bus_id: &str) -> Option<DeviceId> {
+        self.listed(vendor).find(|(_, device)| device.bus_id.as_deref() == Some(bus_id)).map(|(id, _)| id)
+    }
+
+    /// The device that a vendor's driver lists, if it lists just one.
+    pub fn only_device(&self, vendor: Vendor) -> Option<DeviceId> {
+        let mut usable = self.listed(vendor).filter(|(_, device)| !device.is_partitioned).map(|(id, _)| id);
+        usable.next().filter(|_| usable.next().is_none())
+    }
+
+    pub fn describe(&mut self, vendor: Vendor, device: Device) {
         let id = self.by_uuid(&device.uuid);
-        (self.devices[id].index, self.devices[id].name) = (Some(device.index), device.name);
+        if id != UNKNOWN_DEVICE {
+            let account = &mut self.devices[id];
+            account.is_excluded = !is_selected(&self.selection, &device.uuid, device.index);
+            account.uuid = Some(device.uuid.clone());
+            account.listing = Some((vendor, device));
+        }
     }
 
-    pub fn read(&mut self, readings: &[DeviceTotal], at_ns: u64) {
-        let mut used_devices_bytes = None;
+    pub fn select(&mut self, selection: Vec<String>) {
+        for device in &mut self.devices {
+            let index = device.listing.as_ref().and_then(|(_, listed)| listed.index);
+            device.is_excluded =
+                device.uuid.as_ref().is_some_and(|uuid| !is_selected(&selection, uuid, index));
+        }
+        self.selection = selection;
+    }
+
+    /// The items of `--devices` that name no device.
+    pub fn unmatched<'a>(&self, selection: &'a [String]) -> Vec<&'a String> {
+        let listed = || self.devices.iter().filter_map(|device| Some(&device.listing.as_ref()?.1));
+        let matches = |item: &String| {
+            listed().any(|device| is_selected(std::slice::from_ref(item), &device.uuid, device.index))
+        };
+        selection.iter().filter(|item| !matches(item)).collect()
+    }
+
+    pub fn read(&mut self, vendor: Vendor, readings: &[DeviceTotal], at_ns: u64) {
         for reading in readings {
-            let Some(id) = self.by_index(reading.device) else { continue };
+            let Some(id) = self.by_key(vendor, reading.device) else { continue };
             let device = &mut self.devices[id];
             if let Some(memory) = reading.memory {
                 device.memory = Some(memory);
                 device.scope.gauges[Metric::GpuDevice].set(memory.used_bytes, at_ns);
-                if device.scope.was_used() {
-                    *used_devices_bytes.get_or_insert(0) += memory.used_bytes;
-                }
             }
             if let Some(percent) = reading.utilisation_percent {
                 device.utilisation.last_percent = Some(percent);
@@ -115,12 +157,15 @@ impl Totals {
                 device.utilisation.max_percent = device.utilisation.max_percent.max(percent);
             }
         }
-        if let Some(bytes) = used_devices_bytes {
+        let used = || self.devices.iter().filter(|device| device.scope.was_used());
+        let percent = mean(used().filter_map(|device| device.utilisation.last_percent));
+        if let Some(bytes) =
+            used().filter_map(|device| Some(device.memory?.used_bytes)).reduce(u64::saturating_add)
+        {
             self.tree.gauges[Metric::GpuDevice].set(bytes, at_ns);
             self.timeline.set(Track::Memory(Metric::GpuDevice), bytes, at_ns);
         }
-        let used = self.devices.iter().filter(|device| device.scope.was_used());
-        if let Some(percent) = mean(used.filter_map(|device| device.utilisation.last_percent)) {
+        if let Some(percent) = percent {
             self.timeline.set(Track::Utilisation, percent.into(), at_ns);
         }
     }
@@ -156,4 +201,19 @@ impl Totals {
 pub fn mean(percents: impl Iterator<Item = u32>) -> Option<u32> {
     let (sum, count) = percents.fold((0_u32, 0), |(sum, count), percent| (sum + percent.min(100), count + 1));
     sum.checked_div(count)
+}
+
+/// The driver gives a job sixteen bytes, and does not say whether they are a card's or a partition's.
+fn is_same_uuid(a: &str, b: &str) -> bool {
+    let bare =
+        |uuid| ["GPU-", "MIG-"].iter().find_map(|prefix| str::strip_prefix(uuid, prefix)).unwrap_or(uuid);
+    bare(a) == bare(b)
+}
+
+fn is_selected(selection: &[String], uuid: &str, index: Option<u32>) -> bool {
+    let names = |item: &String| match item.parse::<u32>() {
+        Ok(number) => Some(number) == index,
+        Err(_) => uuid.to_lowercase().starts_with(&item.to_lowercase()),
+    };
+    selection.is_empty() || selection.iter().any(names)
 }

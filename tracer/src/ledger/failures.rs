@@ -3,8 +3,9 @@
 use super::{Ledger, devices::DeviceId, gpu::DriverPart, scope::Usage};
 use crate::model::{
     Pid, ThreadKey,
-    call::{Failure, MemoryKind},
-    stack::Caller,
+    call::{Call, Failure, MemoryKind, Via},
+    event::TracedCall,
+    stack::{Caller, Origin},
     torch::{FreeBlocks, TensorChange},
 };
 
@@ -64,20 +65,19 @@ impl Failures {
 
 impl Ledger {
     /// Identical refusals by the driver share an entry.
-    pub(super) fn refuse_call(
-        &mut self,
-        pid: Pid,
-        thread: ThreadKey,
-        failure: Failure,
-        caller: Caller,
-        at_ns: u64,
-    ) {
+    pub(super) fn refuse_call(&mut self, traced: TracedCall, at_ns: u64) {
+        let TracedCall {
+            pid, thread, vendor, origin: Origin { caller, .. }, call: Call::Fail(failure), ..
+        } = traced
+        else {
+            return;
+        };
         let mut device = None;
-        self.with_gpu(pid, |gpu, _, totals| {
+        self.with_gpu(pid, vendor, |gpu, _, totals| {
             device = (!gpu.absorb_refusal(thread, &failure)).then(|| gpu.device_of(&failure, thread, totals));
             false
         });
-        let Some(device) = device else { return };
+        let Some(device) = device.filter(|&device| !self.totals.devices[device].is_excluded) else { return };
         let is_same = |entry: &&mut FailureEntry| {
             (entry.pid, entry.device, entry.caller) == (pid, device, caller) && entry.failure == failure
         };
@@ -92,7 +92,7 @@ impl Ledger {
 
     pub(super) fn refuse_tensor(&mut self, pid: Pid, thread: ThreadKey, refusal: TensorChange, at_ns: u64) {
         let mut outcome = None;
-        self.with_gpu(pid, |gpu, _, totals| {
+        self.with_torch(pid, |gpu, _, totals| {
             outcome = Some(gpu.refuse_tensor(thread, refusal, at_ns, totals));
             true
         });
@@ -110,8 +110,9 @@ impl Ledger {
             function: TORCH_ERROR.into(),
             kind: MemoryKind::Device,
             bytes: refusal.bytes.unsigned_abs(),
-            error_code: Failure::OUT_OF_MEMORY,
-            ordinal: Some(refusal.ordinal),
+            error_code: 2,
+            is_out_of_memory: true,
+            via: Via::Ordinal(refusal.ordinal),
         };
         let entry = self.describe_failure((pid, thread), device, failure, refusal.caller, driver, at_ns);
         self.failures.add(entry);
@@ -119,7 +120,7 @@ impl Ledger {
 
     pub(super) fn read_free_blocks(&mut self, pid: Pid, blocks: FreeBlocks, at_ns: u64) {
         let mut device = None;
-        self.with_gpu(pid, |gpu, _, totals| {
+        self.with_torch(pid, |gpu, _, totals| {
             device = gpu.read_free_blocks(blocks.clone(), at_ns, totals);
             false
         });
@@ -149,7 +150,7 @@ impl Ledger {
             }
             let is_fresh = began_ns - entry.first_at_ns < AFTERMATH_NS;
             let outsiders = self.outsiders_on(entry.device);
-            let usage = self.gpu(entry.pid).map(|gpu| gpu.usage(Some(entry.device)));
+            let usage = self.usage_of(entry.pid, entry.device);
             let entry = &mut self.failures.listed[position];
             entry.awaits_charges = false;
             let outside_bytes = |others: &[Occupant]| {
@@ -178,18 +179,18 @@ impl Ledger {
         driver: DriverPart,
         at_ns: u64,
     ) -> FailureEntry {
-        let is_explained = failure.error_code == Failure::OUT_OF_MEMORY && failure.kind != MemoryKind::Pinned;
+        let is_explained = failure.is_device_full();
         let mut others = Vec::new();
         if is_explained {
             let siblings = self.tree.live.values().filter(|live| live.process.pid != pid);
             others.extend(siblings.filter_map(|live| {
-                let bytes = live.gpu.as_ref()?.usage(Some(device)).charged_bytes as u64;
+                let bytes = self.usage_of(live.process.pid, device)?.charged_bytes as u64;
                 let name = Some(live.process.program.name.clone());
                 (bytes > 0).then_some(Occupant { pid: live.process.pid, name, bytes, is_in_job: true })
             }));
             others.extend(self.outsiders_on(device));
         }
-        let usage = self.gpu(pid).map(|gpu| gpu.usage(Some(device))).unwrap_or_default();
+        let usage = self.usage_of(pid, device).unwrap_or_default();
         FailureEntry {
             pid,
             thread,
@@ -207,19 +208,24 @@ impl Ledger {
     }
 
     fn outsiders_on(&self, device: DeviceId) -> Vec<Occupant> {
-        let on_device = self
-            .outsiders
-            .latest
-            .iter()
-            .filter(|charge| Some(charge.device) == self.totals.devices[device].index);
-        let occupant = |charge: &crate::model::event::Charge| {
-            Some(Occupant {
-                pid: charge.pid,
-                name: charge.name.clone(),
-                bytes: charge.bytes?,
-                is_in_job: false,
+        let Some((vendor, listed)) = &self.totals.devices[device].listing else { return Vec::new() };
+        let on_device =
+            self.outsiders.latest[*vendor as usize].iter().filter(|charge| charge.device == listed.key);
+        on_device
+            .filter_map(|charge| {
+                Some(Occupant {
+                    pid: charge.pid,
+                    name: charge.name.clone(),
+                    bytes: charge.bytes?,
+                    is_in_job: false,
+                })
             })
-        };
-        on_device.filter_map(occupant).collect()
+            .collect()
+    }
+
+    fn usage_of(&self, pid: Pid, device: DeviceId) -> Option<Usage> {
+        let mut sum = Usage::default();
+        self.gpus(pid).iter().for_each(|gpu| sum.exchange(&Usage::default(), &gpu.usage(Some(device))));
+        Some(sum).filter(|_| !self.gpus(pid).is_empty())
     }
 }

@@ -12,6 +12,7 @@ pub mod host_memory;
 pub mod make_up;
 pub mod outsiders;
 pub mod phases;
+mod processes;
 pub mod scope;
 pub mod steps;
 pub mod timeline;
@@ -23,27 +24,26 @@ use rustc_hash::FxHashMap;
 
 use crate::model::{
     Pid,
-    call::Call,
-    event::{Charge, Event, Lateness, ProcessChange, Run, TracedCall, What},
-    figure::{Metric, Quality},
-    host::{Host, Source},
+    event::{Charge, Event, Run, TracedCall, What},
+    figure::Metric,
+    host::{CgroupMemory, Host, Source, Vendor},
     stack::{SampleId, Stack, StackId},
-    torch::{TorchCoverage, TorchReading},
+    torch::TorchReading,
 };
 use devices::Totals;
 use failures::Failures;
-use gauge::{Doubt, Peak};
+use gauge::Peak;
 use gpu::{GpuProcess, Sight};
 use holders::Holders;
-use host_memory::{HostMemory, follow_resident};
+use host_memory::HostMemory;
 use outsiders::Outsiders;
 use phases::Phases;
 use scope::Gauges;
 use timeline::Timeline;
 use tree::{LiveProcess, Process, Tree};
 
-/// Each reason may name a file, and a job can load any number of those.
-const MAX_UNSUPPORTED: usize = 16;
+/// How long a driver may go on listing a process that has exited.
+const LINGER_NS: u64 = 30_000_000_000;
 
 #[derive(Clone, Debug, Default)]
 pub struct SourceState {
@@ -62,6 +62,9 @@ pub struct Ledger {
     pub exit_code: Option<u8>,
     pub sources: BTreeMap<Source, SourceState>,
     pub lost_events: u64,
+    /// Whether the job has had anything to do with each vendor.
+    pub used_vendors: [bool; Vendor::ALL.len()],
+    pub cgroup: Option<CgroupMemory>,
     pub tree: Tree,
     pub totals: Totals,
     pub host_memory: HostMemory,
@@ -93,7 +96,7 @@ impl Ledger {
             What::Call(traced) => self.call(traced, at_ns),
             What::Tensor { pid, change } => {
                 self.has_traced_tensors = true;
-                self.with_gpu(pid, |gpu, _, totals| gpu.change_tensor(change, at_ns, totals))
+                self.with_torch(pid, |gpu, _, totals| gpu.change_tensor(change, at_ns, totals))
             }
             What::OutOfMemory { pid, thread, refusal } => self.refuse_tensor(pid, thread, refusal, at_ns),
             What::FreeBlocks { pid, blocks } => self.read_free_blocks(pid, blocks, at_ns),
@@ -105,15 +108,19 @@ impl Ledger {
                 self.unwound.insert(sample, stack);
             }
             What::Torch { began_ns, readings } => self.read_torch(&readings, began_ns, at_ns),
-            What::Driver { version, cuda_version, devices } => {
-                (self.versions.driver_version, self.versions.cuda_version) = (version, cuda_version);
-                devices.into_iter().for_each(|device| self.totals.describe(device));
+            What::Driver { vendor, version, cuda_version, devices } => {
+                let known = &mut self.versions;
+                known.driver_version =
+                    if vendor == Vendor::Nvidia { version } else { known.driver_version.take().or(version) };
+                known.cuda_version = known.cuda_version.take().or(cuda_version);
+                devices.into_iter().for_each(|device| self.totals.describe(vendor, device));
             }
-            What::DeviceTotals(readings) => {
-                self.totals.read(&readings, at_ns);
+            What::DeviceTotals { vendor, totals } => {
+                self.totals.read(vendor, &totals, at_ns);
                 self.sample_phases();
             }
-            What::Charges { began_ns, charges } => self.charge(charges, began_ns, at_ns),
+            What::Charges { vendor, began_ns, charges } => self.charge(vendor, charges, began_ns, at_ns),
+            What::Cgroup(cgroup) => self.cgroup = Some(cgroup),
             What::TreeResident(resident) => self.follow_tree_resident(resident, at_ns),
             What::ResidentSweep(samples) => self.sweep_resident(&samples, at_ns),
             What::SharingSweep(samples) => self.sweep_sharing(&samples, at_ns),
@@ -128,6 +135,7 @@ impl Ledger {
                 (Some(Holders::default()), Some(Holders::default()));
         }
         self.totals.timeline = Timeline::starting_at(at_ns);
+        self.totals.select(run.devices.clone());
         self.phases.steps.cut_on = run.detail.step_on.clone();
         (self.run, self.began_ns) = (Some(run), at_ns);
     }
@@ -138,7 +146,7 @@ impl Ledger {
 
     /// Whether a live process is known to hold GPU memory of its own.
     pub fn uses_gpu(&self, pid: Pid) -> bool {
-        self.gpu(pid).is_some_and(GpuProcess::is_in_use)
+        self.gpus(pid).iter().any(GpuProcess::is_in_use)
     }
 
     /// Whether some process's figure from the driver no longer holds.
@@ -146,8 +154,8 @@ impl Ledger {
         self.totals.tree.usage.uncharged_processes > 0 || self.failures.awaits_charges()
     }
 
-    fn gpu(&self, pid: Pid) -> Option<&GpuProcess> {
-        self.tree.live.get(&pid)?.gpu.as_deref()
+    fn gpus(&self, pid: Pid) -> &[GpuProcess] {
+        self.tree.live.get(&pid).map_or(&[], |live| &live.gpus)
     }
 
     pub fn is_attached(&self) -> bool {
@@ -166,7 +174,7 @@ impl Ledger {
         let mut processes = self.tree.ended.clone();
         for live in live {
             let mut process = live.process.clone();
-            if let Some(gpu) = &live.gpu {
+            for gpu in &live.gpus {
                 gpu.conclude(&mut process, &mut totals);
             }
             processes.push(process);
@@ -176,142 +184,40 @@ impl Ledger {
     }
 
     /// Changes a live process's GPU state, and publishes it if `change` says that it may differ.
-    fn with_gpu(&mut self, pid: Pid, change: impl FnOnce(&mut GpuProcess, &mut Gauges, &mut Totals) -> bool) {
-        let sight = if self.is_active(Source::AllocatorProbes) { Sight::Whole } else { Sight::None };
-        let Some(LiveProcess { process, gpu }) = self.tree.live.get_mut(&pid) else { return };
-        let gpu = gpu.get_or_insert_with(|| Box::new(GpuProcess::new(sight)));
+    fn with_gpu(
+        &mut self,
+        pid: Pid,
+        vendor: Vendor,
+        change: impl FnOnce(&mut GpuProcess, &mut Gauges, &mut Totals) -> bool,
+    ) {
+        let Some(LiveProcess { process, gpus, .. }) = self.tree.live.get_mut(&pid) else { return };
+        let position = gpus.iter().position(|gpu| gpu.vendor == vendor).unwrap_or_else(|| {
+            let is_probed = self.sources.get(&Source::AllocatorProbes).is_some_and(|state| state.has_worked);
+            gpus.push(GpuProcess::new(vendor, if is_probed { Sight::Whole } else { Sight::None }));
+            gpus.len() - 1
+        });
+        let gpu = &mut gpus[position];
         if change(gpu, &mut process.gauges, &mut self.totals) {
-            gpu.publish(&mut process.gauges, &mut self.totals, self.now_ns);
+            gpu.publish(process, &mut self.totals, self.now_ns);
             self.phases.observe(pid, &process.gauges, self.now_ns);
         }
     }
 
-    fn withdraw_gpu(&mut self, pid: Pid) {
-        if let Some(live) = self.tree.live.get_mut(&pid)
-            && let Some(gpu) = live.gpu.take()
-        {
-            self.phases.close(pid, self.now_ns);
-            gpu.withdraw(&mut live.process, &mut self.totals, self.now_ns);
-        }
-    }
-
-    fn end_process(&mut self, pid: Pid, at_ns: u64) {
-        self.withdraw_gpu(pid);
-        if let Some(LiveProcess { mut process, .. }) = self.tree.live.remove(&pid) {
-            process.ended_ns = Some(at_ns);
-            for metric in [Metric::HostRss, Metric::HostPss, Metric::HostUss] {
-                process.gauges[metric].bytes = Some(0);
-            }
-            self.tree.bury(process);
-        }
-    }
-
-    fn change_process(&mut self, pid: Pid, change: ProcessChange, at_ns: u64) {
-        match change {
-            ProcessChange::Started { parent, name } => {
-                // A live process with this pid is one whose exit was lost.
-                self.end_process(pid, at_ns);
-                self.tree.start(pid, parent, name, at_ns);
-                // Should it use the PyTorch that it inherits and never be read, that must show.
-                if self.gpu(parent).is_some_and(GpuProcess::has_torch) {
-                    let inherited = TorchCoverage::Followed {
-                        sees_resets: false,
-                        sees_errors: false,
-                        was_running: false,
-                    };
-                    self.change_process(pid, ProcessChange::Torch(inherited), at_ns);
-                }
-            }
-            ProcessChange::Executed(program) => {
-                self.withdraw_gpu(pid);
-                self.change_process(pid, ProcessChange::Described(program), at_ns);
-            }
-            ProcessChange::Described(program) => {
-                if let Some(live) = self.tree.live.get_mut(&pid) {
-                    live.process.program = program;
-                }
-            }
-            ProcessChange::Exited => self.end_process(pid, at_ns),
-            ProcessChange::Finalising => self.with_gpu(pid, |gpu, _, totals| {
-                gpu.finalise(totals);
-                false
-            }),
-            ProcessChange::KilledForMemory => {
-                if let Some(process) = self.tree.latest(pid) {
-                    process.killed_for_memory_ns.get_or_insert(at_ns);
-                }
-            }
-            ProcessChange::MemoryLimit { bytes } => {
-                if let Some(process) = self.tree.latest(pid) {
-                    process.memory_limit_bytes = Some(bytes);
-                }
-            }
-            ProcessChange::Unsupported { reason } => {
-                if self.unsupported.len() < MAX_UNSUPPORTED {
-                    self.unsupported.insert(reason);
-                }
-            }
-            ProcessChange::ThreadExited(thread) => self.with_gpu(pid, |gpu, _, _| {
-                gpu.forget_thread(thread);
-                false
-            }),
-            ProcessChange::Resident(resident) => {
-                if let Some(process) = self.tree.latest(pid) {
-                    follow_resident(&mut process.gauges[Metric::HostRss], resident);
-                }
-            }
-            ProcessChange::ProbedLate(lateness) => self.probed_late(pid, lateness),
-            ProcessChange::ProbeFailed { reason } => {
-                if self.tree.has_ended(pid) {
-                    return self.doubt_ended(pid, &Doubt::new(Quality::Partial, reason));
-                }
-                self.with_gpu(pid, |gpu, _, _| {
-                    gpu.probe_failed(reason);
-                    true
-                });
-            }
-            ProcessChange::VisibleDevices(uuids) => self.with_gpu(pid, |gpu, _, totals| {
-                gpu.imply_devices(&uuids, totals);
-                true
-            }),
-            ProcessChange::Torch(coverage) => self.with_gpu(pid, |gpu, _, _| {
-                gpu.cover_torch(coverage);
-                false
-            }),
-            ProcessChange::Versions { python, torch } => {
-                self.versions.python_version = self.versions.python_version.take().or(python);
-                self.versions.torch_version = self.versions.torch_version.take().or(torch);
-            }
-        }
-    }
-
-    fn probed_late(&mut self, pid: Pid, lateness: Lateness) {
-        if self.tree.has_ended(pid) && lateness != Lateness::LoadedRuntime {
-            let reason = "a process loaded CUDA and ended before the probes were in place";
-            return self.doubt_ended(pid, &Doubt::new(Quality::Partial, reason));
-        }
-        self.with_gpu(pid, |gpu, _, _| {
-            gpu.probed_late(lateness);
-            false
-        });
-    }
-
-    fn doubt_ended(&mut self, pid: Pid, doubt: &Doubt) {
-        let scopes =
-            self.totals.devices.iter_mut().map(|device| &mut device.scope).chain([&mut self.totals.tree]);
-        for gauges in scopes
-            .map(|scope| &mut scope.gauges)
-            .chain(self.tree.latest(pid).map(|process| &mut process.gauges))
-        {
-            gauges.doubt(gpu::TRACED_METRICS, doubt);
+    /// The same, for the vendor that its PyTorch uses.
+    fn with_torch(
+        &mut self,
+        pid: Pid,
+        change: impl FnOnce(&mut GpuProcess, &mut Gauges, &mut Totals) -> bool,
+    ) {
+        if let Some(vendor) = self.tree.live.get(&pid).map(|live| live.torch_vendor) {
+            self.with_gpu(pid, vendor, change);
         }
     }
 
     fn call(&mut self, traced: TracedCall, at_ns: u64) {
-        self.with_gpu(traced.pid, |gpu, _, totals| gpu.apply(&traced, at_ns, totals));
-        if let Call::Fail(failure) = traced.call {
-            self.refuse_call(traced.pid, traced.thread, failure, traced.origin.caller, at_ns);
-        }
+        self.used_vendors[traced.vendor as usize] = true;
+        self.with_gpu(traced.pid, traced.vendor, |gpu, _, totals| gpu.apply(&traced, at_ns, totals));
+        self.refuse_call(traced, at_ns);
     }
 
     fn read_torch(&mut self, readings: &[TorchReading], began_ns: u64, at_ns: u64) {
@@ -325,7 +231,7 @@ impl Ledger {
         let mut tree_sums = [0; 2];
         let mut device_sums = BTreeMap::new();
         for reading in readings {
-            self.with_gpu(reading.pid, |gpu, own, totals| {
+            self.with_torch(reading.pid, |gpu, own, totals| {
                 let mut own_sums = [0; 2];
                 for (device, counters) in gpu.read_torch(reading, began_ns, at_ns, totals) {
                     for sums in [&mut own_sums, &mut tree_sums, device_sums.entry(device).or_default()] {
@@ -343,31 +249,31 @@ impl Ledger {
         }
     }
 
-    fn charge(&mut self, charges: Vec<Charge>, began_ns: u64, at_ns: u64) {
+    fn charge(&mut self, vendor: Vendor, charges: Vec<Charge>, began_ns: u64, at_ns: u64) {
         // A process that has just exited may be listed a moment longer, and is no outsider.
         let (own, others): (Vec<_>, Vec<_>) = charges
             .into_iter()
-            .filter(|charge| !self.tree.has_ended(charge.pid))
-            .partition(|charge| self.tree.live.contains_key(&charge.pid));
-        self.outsiders.read(&others);
+            .partition(|charge| self.tree.had(charge.pid, at_ns.saturating_sub(LINGER_NS)));
+        self.outsiders.read(vendor, others);
 
-        let with_gpu = self.tree.live.iter().filter(|(_, live)| live.gpu.is_some());
-        let mut readings: BTreeMap<Pid, Vec<_>> = with_gpu.map(|(pid, _)| (*pid, Vec::new())).collect();
+        let known =
+            self.tree.live.iter().filter(|(_, live)| live.gpus.iter().any(|gpu| gpu.vendor == vendor));
+        let mut readings: BTreeMap<Pid, Vec<_>> = known.map(|(pid, _)| (*pid, Vec::new())).collect();
         for charge in own {
-            if let Some(device) = self.totals.by_index(charge.device) {
+            if let Some(device) = self.totals.by_key(vendor, charge.device) {
+                self.used_vendors[vendor as usize] = true;
                 readings
                     .entry(charge.pid)
                     .or_default()
-                    .push((device, charge.bytes.map(|bytes| bytes as i64)));
+                    .push((device, charge.bytes.map(|bytes| bytes.min(1 << 48) as i64)));
             }
         }
         for (pid, readings) in readings {
-            self.with_gpu(pid, |gpu, own, totals| {
+            self.with_gpu(pid, vendor, |gpu, own, totals| {
                 gpu.charge(readings, began_ns, at_ns, own, totals);
                 true
             });
         }
-        self.outsiders.latest = others;
         self.revisit_failures(began_ns);
     }
 }

@@ -179,7 +179,7 @@ impl Phases {
 impl Ledger {
     pub(super) fn mark_range(&mut self, pid: Pid, thread: ThreadKey, kind: RangeKind, name: Option<String>) {
         // Its ranges are closed along with its GPU state, so it must have one.
-        self.with_gpu(pid, |_, _, _| false);
+        self.with_torch(pid, |_, _, _| false);
         let Some(live) = self.tree.live.get(&pid) else { return };
         let (phases, at_ns) = (&mut self.phases, self.now_ns);
         let (gauges, started_ns) = (&live.process.gauges, live.process.started_ns.max(self.began_ns));
@@ -229,7 +229,7 @@ impl Ledger {
     }
 
     fn end_range(&mut self, pid: Pid, position: usize) {
-        let tensors = self.gpu(pid).and_then(|gpu| gpu.tensor_count());
+        let tensors = self.gpus(pid).iter().find_map(|gpu| gpu.tensor_count());
         let (phases, at_ns) = (&mut self.phases, self.now_ns);
         if let Some((phase, false)) = phases.end(pid, position, at_ns)
             && phases.steps.is_cut_by(pid, &phases.named[phase].name)
@@ -260,7 +260,7 @@ impl Ledger {
     /// The memory in use and the mean utilisation of the devices that a process is on.
     fn device_levels(&self, pid: Pid) -> (Option<u64>, Option<u32>) {
         let devices =
-            || self.gpu(pid).into_iter().flat_map(|gpu| gpu.devices()).map(|id| &self.totals.devices[id]);
+            || self.gpus(pid).iter().flat_map(|gpu| gpu.devices()).map(|id| &self.totals.devices[id]);
         let used_bytes = devices().filter_map(|device| Some(device.memory?.used_bytes)).reduce(|a, b| a + b);
         (used_bytes, mean(devices().filter_map(|device| device.utilisation.last_percent)))
     }

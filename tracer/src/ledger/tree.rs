@@ -2,8 +2,12 @@
 
 use rustc_hash::FxHashMap;
 
-use super::{devices::DeviceId, gpu::GpuProcess, scope::Gauges};
-use crate::model::{Pid, event::Program, figure::Metric};
+use super::{
+    devices::DeviceId,
+    gpu::GpuProcess,
+    scope::{Gauges, Usage},
+};
+use crate::model::{Pid, event::Program, figure::Metric, host::Vendor};
 
 /// Past twice this many ended processes, only this many are kept: the largest.
 const ENDED_KEPT: usize = 10_000;
@@ -18,6 +22,8 @@ pub struct Process {
     pub started_ns: u64,
     pub ended_ns: Option<u64>,
     pub gauges: Gauges,
+    /// The sum over its vendors.
+    pub usage: Option<Box<Usage>>,
     /// Its own peaks on each device.
     pub shares: Vec<Share>,
     pub killed_for_memory_ns: Option<u64>,
@@ -35,8 +41,11 @@ pub struct Share {
 
 pub struct LiveProcess {
     pub process: Process,
-    /// Made when it is first needed, which for most processes is never.
-    pub gpu: Option<Box<GpuProcess>>,
+    pub host_pid: Option<Pid>,
+    /// One for each vendor that it has to do with, which for most processes is none.
+    pub gpus: Vec<GpuProcess>,
+    /// The one that its PyTorch was built for.
+    pub torch_vendor: Vendor,
 }
 
 #[derive(Default)]
@@ -50,7 +59,7 @@ pub struct Tree {
 }
 
 impl Tree {
-    pub fn start(&mut self, pid: Pid, parent: Pid, name: String, at_ns: u64) {
+    pub fn start(&mut self, pid: Pid, parent: Pid, name: String, host_pid: Option<Pid>, at_ns: u64) {
         let script = self.live.get(&parent).and_then(|parent| parent.process.program.script.clone());
         let memory_limit_bytes = self.live.get(&parent).and_then(|parent| parent.process.memory_limit_bytes);
         let process = Process {
@@ -61,12 +70,16 @@ impl Tree {
             started_ns: at_ns,
             ended_ns: None,
             gauges: Gauges::default(),
+            usage: None,
             shares: Vec::new(),
             killed_for_memory_ns: None,
             memory_limit_bytes,
             first_high_water_bytes: None,
         };
-        self.live.insert(pid, LiveProcess { process, gpu: None });
+        self.live.insert(
+            pid,
+            LiveProcess { process, host_pid, gpus: Vec::new(), torch_vendor: Vendor::default() },
+        );
         self.started += 1;
         self.most_at_once = self.most_at_once.max(self.live.len());
     }
@@ -93,7 +106,31 @@ impl Tree {
         }
     }
 
+    /// When the last process with this pid ended, if none has it now.
+    pub fn ended_ns(&self, pid: Pid) -> Option<u64> {
+        self.ended.get(*self.ended_positions.get(&pid).filter(|_| !self.live.contains_key(&pid))?)?.ended_ns
+    }
+
     pub fn has_ended(&self, pid: Pid) -> bool {
-        !self.live.contains_key(&pid) && self.ended_positions.contains_key(&pid)
+        self.ended_ns(pid).is_some()
+    }
+
+    /// Whether the pid was one of the job's at that time, rather than a later stranger's.
+    pub fn had(&self, pid: Pid, at_ns: u64) -> bool {
+        self.live.contains_key(&pid) || self.ended_ns(pid).is_some_and(|ended_ns| at_ns <= ended_ns)
+    }
+
+    /// The job's process that has this pid in the host's namespace.
+    pub fn by_host_pid(&self, host_pid: Pid) -> Option<Pid> {
+        self.live.values().find(|live| live.host_pid == Some(host_pid)).map(|live| live.process.pid)
+    }
+}
+
+impl Process {
+    /// Replaces one vendor's part of its usage.
+    pub fn exchange(&mut self, old: &Usage, new: &Usage, at_ns: u64) {
+        let usage = self.usage.get_or_insert_default();
+        usage.exchange(old, new);
+        self.gauges.follow(usage, at_ns);
     }
 }

@@ -12,6 +12,8 @@ pub enum MemoryKind {
     Device,
     /// Device memory from a stream-ordered pool, which may keep it after a free.
     Pooled,
+    /// Device memory whose size is worked out from a description, without the driver's padding.
+    Array,
     Managed,
     Pinned,
 }
@@ -20,11 +22,11 @@ pub enum MemoryKind {
 #[serde(rename_all = "snake_case")]
 pub enum Call {
     Initialise,
-    /// On the calling thread's current device.
     Allocate {
         kind: MemoryKind,
         address: u64,
         bytes: u64,
+        via: Via,
     },
     Free {
         address: u64,
@@ -37,11 +39,11 @@ pub enum Call {
     Unregister {
         address: u64,
     },
-    /// Physical memory with no address yet: on the device `ordinal`, or else on the host.
+    /// Physical memory with no address yet.
     Create {
         handle: u64,
         bytes: u64,
-        ordinal: Option<Ordinal>,
+        via: Via,
     },
     Map {
         address: u64,
@@ -71,6 +73,11 @@ pub enum Call {
     Identify {
         ordinal: Ordinal,
         uuid: String,
+    },
+    /// The same, for a device that is named by a handle.
+    Locate {
+        device: u64,
+        bus_id: String,
     },
     Fail(Failure),
     /// An allocator whose memory cannot be followed.
@@ -111,6 +118,19 @@ pub enum ContextCall {
     SetDevice {
         ordinal: Ordinal,
     },
+    /// The runtime's way to destroy the current device's context.
+    ResetCurrent,
+    /// A stream, pool or context that stands for another place from now on.
+    Alias {
+        handle: u64,
+        via: Via,
+    },
+    Forget {
+        handle: u64,
+    },
+    /// Stream-ordered allocations only add to a graph while one is being captured.
+    BeginCapture,
+    EndCapture,
 }
 
 /// An allocation that was refused.
@@ -120,11 +140,26 @@ pub struct Failure {
     pub kind: MemoryKind,
     pub bytes: u64,
     pub error_code: i32,
-    /// Where the call names its device.
-    pub ordinal: Option<Ordinal>,
+    pub is_out_of_memory: bool,
+    pub via: Via,
 }
 
 impl Failure {
-    /// The same in the driver and the runtime.
-    pub const OUT_OF_MEMORY: i32 = 2;
+    /// Whether a device ran out of memory, rather than the host, or the call being wrong.
+    pub fn is_device_full(&self) -> bool {
+        self.is_out_of_memory && self.kind != MemoryKind::Pinned
+    }
+}
+
+/// How a call says where its memory goes.
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Via {
+    /// The calling thread's current device.
+    Thread,
+    Ordinal(Ordinal),
+    Host,
+    Stream(u64),
+    /// A pool, or a device of Level Zero's.
+    Handle(u64),
 }

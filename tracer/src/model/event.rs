@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     Pid, ThreadKey,
     call::Call,
-    host::{Device, DeviceMemory, Host, Source},
+    host::{CgroupMemory, Device, DeviceMemory, Host, Source, Vendor},
     stack::{Origin, SampleId, Stack, StackId},
     torch::{FreeBlocks, TensorChange, TorchCoverage, TorchReading},
 };
@@ -74,16 +74,22 @@ pub enum What {
         readings: Vec<TorchReading>,
     },
     Driver {
+        vendor: Vendor,
         version: Option<String>,
         cuda_version: Option<String>,
         devices: Vec<Device>,
     },
-    DeviceTotals(Vec<DeviceTotal>),
-    /// The driver's process lists of every device, asked for from `began_ns` on.
+    DeviceTotals {
+        vendor: Vendor,
+        totals: Vec<DeviceTotal>,
+    },
+    /// The process lists of every device of one vendor, asked for from `began_ns` on.
     Charges {
+        vendor: Vendor,
         began_ns: u64,
         charges: Vec<Charge>,
     },
+    Cgroup(CgroupMemory),
     /// The kernel programs' sum over the tree.
     TreeResident(Resident),
     /// procfs's figures for every process.
@@ -98,7 +104,10 @@ pub enum What {
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub struct Run {
     pub host: Host,
-    pub root: Pid,
+    /// None for a cgroup.
+    pub root: Option<Pid>,
+    /// Indices and UUIDs of the only devices to count; empty for all.
+    pub devices: Vec<String>,
     /// The job was running already.
     pub is_attached: bool,
     /// How far the kernel's own count of one process's resident memory can be off.
@@ -119,6 +128,7 @@ pub struct Detail {
 pub struct TracedCall {
     pub pid: Pid,
     pub thread: ThreadKey,
+    pub vendor: Vendor,
     pub entered_ns: u64,
     pub origin: Origin,
     pub call: Call,
@@ -139,6 +149,7 @@ pub enum ProcessChange {
     Started {
         parent: Pid,
         name: String,
+        host_pid: Option<Pid>,
     },
     /// A new program replaced the old one, and with it all the old one's memory.
     Executed(Program),
@@ -160,14 +171,16 @@ pub enum ProcessChange {
     ThreadExited(ThreadKey),
     /// The kernel programs' figure for one of its address spaces.
     Resident(Resident),
-    ProbedLate(Lateness),
+    ProbedLate(Vendor, Lateness),
     /// It has a GPU library that could not be probed.
     ProbeFailed {
+        vendor: Vendor,
         reason: String,
     },
     /// The UUID of each ordinal, as its environment implies.
-    VisibleDevices(Vec<String>),
-    Torch(TorchCoverage),
+    VisibleDevices(Vendor, Vec<String>),
+    /// The vendor is the one that its PyTorch was built for.
+    Torch(Vendor, TorchCoverage),
     Versions {
         python: Option<String>,
         torch: Option<String>,
@@ -220,7 +233,7 @@ pub struct SharingSample {
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub struct DeviceTotal {
-    /// [`Device::index`].
+    /// [`Device::key`].
     pub device: u32,
     pub memory: Option<DeviceMemory>,
     pub utilisation_percent: Option<u32>,
@@ -229,8 +242,9 @@ pub struct DeviceTotal {
 /// What the driver charges to one process on one device, whether it is in the tree or not.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub struct Charge {
-    /// [`Device::index`].
+    /// [`Device::key`].
     pub device: u32,
+    /// Zero for a process that cannot be named in gputrace's PID namespace.
     pub pid: Pid,
     pub name: Option<String>,
     /// None where the driver lists the process but will not say.

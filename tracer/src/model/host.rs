@@ -25,13 +25,57 @@ pub struct Host {
     pub torch_version: Option<String>,
 }
 
-/// A physical device, as its driver describes it.
-#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+#[derive(
+    Clone, Copy, Debug, Default, Deserialize, Eq, Hash, JsonSchema, Ord, PartialEq, PartialOrd, Serialize,
+)]
+#[serde(rename_all = "snake_case")]
+pub enum Vendor {
+    #[default]
+    Nvidia,
+    Amd,
+    Intel,
+}
+
+impl Vendor {
+    pub const ALL: [Self; 3] = [Self::Nvidia, Self::Amd, Self::Intel];
+
+    /// Where its driver's own figures come from.
+    pub fn source(self) -> Source {
+        match self {
+            Self::Nvidia => Source::Nvml,
+            Self::Amd => Source::AmdDriver,
+            Self::Intel => Source::IntelDriver,
+        }
+    }
+}
+
+/// A physical device or a partition of one, as its driver describes it.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 pub struct Device {
+    /// Names it in readings, among its vendor's devices.
+    pub key: u32,
     pub uuid: String,
-    /// The number that the vendor's own tools show.
-    pub index: u32,
+    /// The number that the vendor's own tools show; none for a partition.
+    pub index: Option<u32>,
     pub name: Option<String>,
+    /// As in `0000:3b:00.0`.
+    pub bus_id: Option<String>,
+    /// Its memory is the host's RAM, so its figures and the host's may overlap.
+    pub shares_host_memory: bool,
+    /// Jobs run on its partitions, which are listed as devices of their own.
+    pub is_partitioned: bool,
+}
+
+/// The job's own cgroup, by the kernel's accounting.
+#[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
+pub struct CgroupMemory {
+    pub path: String,
+    /// Since the cgroup was made, with the page cache, and with any other process in it.
+    pub peak_bytes: Option<u64>,
+    /// The tightest on it or any cgroup above it.
+    pub limit_bytes: Option<u64>,
+    /// Files' pages, which the kernel can take back, as last read.
+    pub page_cache_bytes: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
@@ -55,4 +99,8 @@ pub enum Source {
     AllocatorProbes,
     /// NVIDIA's management library.
     Nvml,
+    /// AMD's files in sysfs and procfs. Absent on a host with no such device.
+    AmdDriver,
+    /// Intel's, likewise.
+    IntelDriver,
 }

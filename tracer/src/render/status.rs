@@ -4,14 +4,18 @@ use crate::{
     ledger::{Ledger, steps::Step},
     model::{
         figure::Metric,
-        host::Source,
+        host::Vendor,
         units::{Unit, seconds},
     },
 };
 
 pub fn line(ledger: &Ledger, unit: Unit) -> String {
     let gauges = &ledger.totals.tree.gauges;
-    let gpu = if ledger.is_active(Source::Nvml) { Metric::GpuProcess } else { Metric::GpuAllocations };
+    let gpu = if Vendor::ALL.iter().any(|vendor| ledger.is_active(vendor.source())) {
+        Metric::GpuProcess
+    } else {
+        Metric::GpuAllocations
+    };
     let mut parts = vec![format!("{:.0} s", seconds(ledger.now_ns.saturating_sub(ledger.began_ns)))];
     for (label, metric) in [("GPU", gpu), ("host", Metric::HostRss), ("tensors", Metric::TorchAllocated)] {
         let gauge = &gauges[metric];

@@ -13,11 +13,7 @@ use crate::{
         fragmentation::{AllocatorSummary, Moment},
         gpu::DriverPart,
     },
-    model::{
-        call::{Failure, MemoryKind},
-        figure::Quality,
-        torch,
-    },
+    model::{figure::Quality, torch},
 };
 
 /// A card's total exceeds what its processes are charged by about this much at most.
@@ -26,8 +22,7 @@ const UNCHARGED_BYTES: u64 = 64 << 20;
 pub fn failed_allocation(entry: &FailureEntry, totals: &Totals, figures: &Figures<'_>) -> FailedAllocation {
     let device = &totals.devices[entry.device];
     let usable_bytes = device.memory.map(|memory| memory.total_bytes.saturating_sub(memory.reserved_bytes));
-    let is_device_full =
-        entry.failure.error_code == Failure::OUT_OF_MEMORY && entry.failure.kind != MemoryKind::Pinned;
+    let is_device_full = entry.failure.is_device_full();
     let held = is_device_full.then(|| held(entry, usable_bytes));
     let (stack, stack_is_cut) = figures.python_stack(entry.caller);
     let free_blocks =
@@ -39,6 +34,7 @@ pub fn failed_allocation(entry: &FailureEntry, totals: &Totals, figures: &Figure
         at_seconds: figures.seconds(entry.first_at_ns),
         call: entry.failure.function.to_string(),
         error_code: entry.failure.error_code,
+        out_of_memory: entry.failure.is_out_of_memory,
         device: device.uuid.clone(),
         // A lost record could be the driver's refusal, whose absence is what shows a limit.
         cause: held

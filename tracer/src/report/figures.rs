@@ -9,7 +9,7 @@ use crate::{
     },
     model::{
         figure::{Figure, Metric, Quality},
-        host::Source,
+        host::{Source, Vendor},
         units::{Unit, seconds},
     },
 };
@@ -95,7 +95,13 @@ impl Figures<'_> {
             Some(state) if state.has_worked => Ok(quality),
             state => Err(state
                 .and_then(|state| state.problem.clone())
-                .unwrap_or_else(|| "its source never answered".to_owned())),
+                .unwrap_or_else(|| "the driver gave no figures".to_owned())),
+        };
+        let from_a_driver = || {
+            let outcomes = self.relevant_vendors().map(|vendor| from(vendor.source(), Quality::Sampled));
+            outcomes
+                .reduce(|first, next| first.or_else(|problem| next.map_err(|_| problem)))
+                .unwrap_or(Ok(Quality::Sampled))
         };
         let if_read = |quality, otherwise: &str| match (gauge.peak, &gauge.doubt) {
             (Some(_), _) => Ok(quality),
@@ -109,14 +115,12 @@ impl Figures<'_> {
             Metric::GpuAllocations | Metric::GpuManaged | Metric::HostPinned => {
                 from(Source::AllocatorProbes, Quality::Exact)
             }
-            Metric::GpuProcess => from(Source::Nvml, Quality::Sampled),
-            Metric::GpuDevice => {
-                from(Source::Nvml, Quality::Sampled).and_then(|quality| match (gauge.bytes, subject) {
-                    (Some(_), _) => Ok(quality),
-                    (None, Subject::Tree) => Err("the job used no device whose total is known".to_owned()),
-                    (None, _) => Err("the driver gives no total for this device".to_owned()),
-                })
-            }
+            Metric::GpuProcess => from_a_driver(),
+            Metric::GpuDevice => from_a_driver().and_then(|quality| match (gauge.bytes, subject) {
+                (Some(_), _) => Ok(quality),
+                (None, Subject::Tree) => Err("the job used no device whose total is known".to_owned()),
+                (None, _) => Err("the driver gives no total for this device".to_owned()),
+            }),
             Metric::HostRss if ledger.is_active(Source::HostMemoryProbe) => Ok(Quality::Approximate),
             Metric::HostRss | Metric::HostPss | Metric::HostUss => {
                 if_read(Quality::Sampled, "it ended before it could be sampled")
@@ -130,13 +134,20 @@ impl Figures<'_> {
         if ledger.lost_events > 0 && metric != Metric::GpuDevice {
             return Some(Doubt::new(Quality::Partial, format!("{} events were lost", ledger.lost_events)));
         }
-        let source = match metric {
-            Metric::GpuProcess | Metric::GpuDevice => Source::Nvml,
+        let sources: Vec<Source> = match metric {
+            Metric::GpuProcess | Metric::GpuDevice => self.relevant_vendors().map(Vendor::source).collect(),
             Metric::HostRss | Metric::HostPss | Metric::HostUss => return None,
-            _ => Source::AllocatorProbes,
+            _ => vec![Source::AllocatorProbes],
         };
-        let problem = ledger.sources.get(&source).filter(|state| state.has_worked)?.problem.as_deref()?;
-        Some(Doubt::new(Quality::Partial, problem))
+        let problem =
+            |source| ledger.sources.get(source).filter(|state| state.has_worked)?.problem.as_deref();
+        Some(Doubt::new(Quality::Partial, sources.iter().find_map(problem)?))
+    }
+
+    /// Those that the job is known to use, or if there is none, all.
+    fn relevant_vendors(&self) -> impl Iterator<Item = Vendor> {
+        let used = self.0.used_vendors;
+        Vendor::ALL.into_iter().filter(move |&vendor| used[vendor as usize] || !used.contains(&true))
     }
 
     fn attach_doubt(&self, subject: Subject, metric: Metric, bytes: u64) -> Option<Doubt> {

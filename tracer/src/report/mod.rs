@@ -32,7 +32,7 @@ impl Report {
         bound_tree_by_its_devices(&mut totals);
         let (peak, last) = figures.of(Subject::Tree, &totals.tree.gauges);
         let tree = Tree {
-            pid: ledger.run.as_ref().map_or(0, |run| run.root),
+            pid: ledger.run.as_ref().and_then(|run| run.root),
             peak,
             last,
             make_up: make_up(&totals.tree, &figures),
@@ -102,6 +102,7 @@ impl Report {
             format: FORMAT,
             findings: Vec::new(),
             oom_kills,
+            cgroup: ledger.cgroup.clone(),
             fragmentation: causes::fragmentation(&totals, &figures),
             holders_peak: holders.peak,
             holders: holders.at_peak,
@@ -157,7 +158,7 @@ fn host(ledger: &Ledger) -> Host {
 fn devices(totals: &Totals, figures: &Figures<'_>) -> Vec<Device> {
     let is_shown = |(id, device): &(usize, &DeviceAccount)| match *id {
         UNKNOWN_DEVICE => totals.has_unplaced_memory,
-        _ => device.index.is_some() || device.scope.was_used(),
+        _ => !device.is_excluded && (device.listing.is_some() || device.scope.was_used()),
     };
     let mut devices: Vec<_> = totals
         .devices
@@ -166,11 +167,13 @@ fn devices(totals: &Totals, figures: &Figures<'_>) -> Vec<Device> {
         .filter(is_shown)
         .map(|(_, device)| {
             let (peak, last) = figures.of(Subject::Device, &device.scope.gauges);
-            let samples = device.utilisation;
+            let (samples, listed) = (device.utilisation, device.listing.as_ref().map(|(_, listed)| listed));
             Device {
                 uuid: device.uuid.clone(),
-                index: device.index,
-                name: device.name.clone(),
+                index: listed.and_then(|listed| listed.index),
+                vendor: device.listing.as_ref().map(|(vendor, _)| *vendor),
+                shares_host_memory: listed.is_some_and(|listed| listed.shares_host_memory),
+                name: listed.and_then(|listed| listed.name.clone()),
                 total_bytes: device.memory.map(|memory| memory.total_bytes),
                 reserved_bytes: device.memory.map(|memory| memory.reserved_bytes),
                 used_bytes: device.memory.map(|memory| memory.used_bytes),
@@ -185,7 +188,9 @@ fn devices(totals: &Totals, figures: &Figures<'_>) -> Vec<Device> {
             }
         })
         .collect();
-    devices.sort_by_key(|device| (device.uuid.is_none(), device.index.is_none(), device.index));
+    devices.sort_by_key(|device| {
+        (device.uuid.is_none(), device.vendor.is_none(), device.vendor, device.index.is_none(), device.index)
+    });
     devices
 }
 

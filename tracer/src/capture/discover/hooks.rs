@@ -10,7 +10,10 @@ use crate::{
 };
 
 // C++ names are matched up to their parameters, whose types differ between versions.
-const PEAK_RESET: &str = "_ZN3c104cuda20CUDACachingAllocator6Native22NativeCachingAllocator14resetPeakStatsE";
+const PEAK_RESETS: [&str; 2] = [
+    "_ZN3c104cuda20CUDACachingAllocator6Native22NativeCachingAllocator14resetPeakStatsE",
+    "_ZN3c103hip19HIPCachingAllocator6Native22NativeCachingAllocator14resetPeakStatsE",
+];
 const OUT_OF_MEMORY: &str = "_ZN3c1027reportOutOfMemoryToProfilerE";
 const TENSOR: &str = "_ZN3c1027reportMemoryUsageToProfilerE";
 const RECORD_ENTER: &str = "_ZN5torch8autograd8profiler25record_function_enter_newE";
@@ -104,7 +107,7 @@ impl<'a> HookSearch<'a> {
     pub fn finish(mut self, elf: &Elf<'_>, has_torch_allocator: bool) -> Result<Hooks> {
         if has_torch_allocator || self.has_own_nvtx {
             elf.symbols(Table::Internal, |name, symbol| {
-                if name.is_function_from(PEAK_RESET) {
+                if PEAK_RESETS.iter().any(|reset| name.is_function_from(reset)) {
                     self.rare.push((symbol, Uprobe::TorchCountersEnding, TorchTrigger::PeakReset as u64));
                 } else if self.has_own_nvtx {
                     self.visit_nvtx(name, symbol);

@@ -11,7 +11,9 @@ use super::{
 use crate::capture::probes::catalog::{CATALOG, Layer};
 use crate::model::event::Detail;
 
-const TORCH_ALLOCATOR: &str = "_ZN3c104cuda20CUDACachingAllocator9allocatorE";
+/// The ROCm build had a namespace of its own before 2.11.
+const TORCH_ALLOCATORS: [&str; 2] =
+    ["_ZN3c104cuda20CUDACachingAllocator9allocatorE", "_ZN3c103hip19HIPCachingAllocator9allocatorE"];
 /// Functions that these minor versions of Python 3 were the first to export.
 const PYTHON_ADDITIONS: [(&str, u8); 2] = [("PyThreadState_GetFrame", 9), ("PyIter_Send", 10)];
 /// Enough of `_PyRuntime` to hold the offsets that it publishes.
@@ -44,12 +46,12 @@ impl Library {
         let mut calls: Vec<(usize, Symbol)> = Vec::new();
         let mut hooks = HookSearch::new(detail);
         elf.symbols(Table::Exported, |name, symbol| {
-            if name.starts_with("cu") {
+            if ["cu", "hip", "ze"].iter().any(|prefix| name.starts_with(prefix)) {
                 calls.extend(
                     CATALOG.iter().position(|function| name.is(function.symbol)).map(|row| (row, symbol)),
                 );
             } else if name.starts_with("_Z") {
-                if name.is(TORCH_ALLOCATOR) {
+                if TORCH_ALLOCATORS.iter().any(|allocator| name.is(allocator)) {
                     library.torch_allocator = Some(symbol.address);
                 }
             } else if name.is("environ") || name.is("__environ") {
@@ -67,8 +69,8 @@ impl Library {
         })?;
 
         let exports = |layer: &Layer| calls.iter().any(|(row, _)| CATALOG[*row].symbol == layer.hallmark());
-        library.layer = [Layer::Driver, Layer::Runtime].into_iter().find(exports);
-        let own = calls.iter().filter(|(row, _)| Some(CATALOG[*row].layer()) == library.layer);
+        library.layer = Layer::ALL.into_iter().find(exports);
+        let own = calls.iter().filter(|(row, _)| Some(CATALOG[*row].layer) == library.layer);
         library.calls = own.filter_map(|&(row, symbol)| Some((elf.probe_site(symbol)?, row))).collect();
         // Two names for one function are one probe.
         library.calls.sort_unstable();

@@ -56,6 +56,13 @@ impl Mapping {
     /// process has gone, only the path is left.
     pub fn open(&self) -> Option<File> {
         let through_mapping = format!("/proc/{}/map_files/{:x}-{:x}", self.pid, self.start, self.end);
+        // On some kernels an overlay's file has one inode number in the maps and another to `stat`.
+        if std::fs::read_link(&through_mapping)
+            .is_ok_and(|target| target.ends_with(self.file.path.strip_prefix("/").unwrap_or(&self.file.path)))
+            && let Some(file) = open_regular(Path::new(&through_mapping))
+        {
+            return Some(file);
+        }
         let candidates =
             [through_mapping.into(), self.seen_from_outside(&self.file.path), self.file.path.clone()];
         candidates

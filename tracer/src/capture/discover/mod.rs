@@ -11,7 +11,7 @@ use std::{fs::File, os::unix::fs::MetadataExt, path::Path, sync::Arc};
 
 use anyhow::{Context, Result};
 use rustc_hash::FxHashMap;
-use tracer_common::cookie::CallCookie;
+use tracer_common::cookie::{CallCookie, HookCookie};
 
 use super::{
     clock::now_ns,
@@ -20,7 +20,7 @@ use super::{
         catalog::{CATALOG, Layer},
     },
 };
-use crate::model::{Pid, event::Detail};
+use crate::model::{Pid, event::Detail, host::Vendor};
 use library::Library;
 use mapping::{MappedFile, Mapping, open_regular};
 
@@ -35,6 +35,12 @@ pub struct Loaded {
 }
 
 impl Loaded {
+    /// Of one of PyTorch's libraries, whose builds differ in nothing else that is exported.
+    pub fn torch_vendor(&self) -> Vendor {
+        let name = self.mapping.file.path.file_name().unwrap_or_default().to_string_lossy();
+        if name.contains("_hip") { Vendor::Amd } else { Vendor::Nvidia }
+    }
+
     /// Where in the process a linked address lies.
     pub fn address(&self, linked: u64) -> Option<u64> {
         Some(linked.wrapping_add(self.library.segments.load_bias(self.mapping.start, self.mapping.offset)?))
@@ -100,7 +106,7 @@ impl Discovery {
         if self.probes_allocators
             && let Some(file) = open_regular(path)
             && let Ok(library) = Library::read(&file, &self.detail)
-            && library.layer == Some(Layer::Driver)
+            && library.layer.is_some_and(|layer| layer != Layer::Runtime)
         {
             let _ = self.probe_file(&file, &library, path);
         }
@@ -113,8 +119,8 @@ impl Discovery {
             return Some(probed.clone());
         }
         let is_wanted = match library.layer {
-            Some(Layer::Driver) => self.probes_allocators,
             Some(Layer::Runtime) => self.probes_allocators && !self.has_driver,
+            Some(_) => self.probes_allocators,
             None => self.attacher.is_some() && !library.hooks.rare.is_empty(),
         };
         if !is_wanted {
@@ -142,6 +148,11 @@ impl Discovery {
         own.0.push(file.clone());
         own.1.extend(links);
         Ok(())
+    }
+
+    /// Has the kernel programs take in processes that are no descendants of the tree's.
+    pub fn adopt(&mut self, pids: &[Pid]) -> Result<()> {
+        self.attacher.as_mut().context("there are no probes")?.adopt(pids)
     }
 
     /// The process has exited or exec'd.
@@ -177,7 +188,11 @@ impl Discovery {
     fn attach(&mut self, file: &File, library: &Library) -> Result<()> {
         let attacher = self.attacher.as_mut().context("there are no probes")?;
         let attachment = self.probed_files.len() as u16;
-        let mut sites = library.hooks.rare.clone();
+        let numbered = |site: &Site| {
+            let cookie = HookCookie { value: site.cookie as u32, attachment: attachment.into() };
+            Site { cookie: zerocopy::transmute!(cookie), ..*site }
+        };
+        let mut sites: Vec<_> = library.hooks.rare.iter().map(numbered).collect();
         for &(offset, row) in &library.calls {
             let cookie = CATALOG[row].cookie(row, attachment);
             let entry = Site { program: Uprobe::CallEntered, offset, cookie: zerocopy::transmute!(cookie) };

@@ -131,27 +131,34 @@ impl Probes {
     }
 
     /// Adds the target and its descendants to the tree. From then on the kernel follows it alone.
-    pub fn adopt(&mut self, target: Target) -> Result<()> {
-        let state = State {
-            root_pid: target.root(),
-            root_is_held: (!target.is_running()).into(),
-            ..State::default()
-        };
+    pub fn adopt(&mut self, target: &Target) -> Result<()> {
+        let state = State { root_is_held: (!target.is_running()).into(), ..State::default() };
         self.totals.state.set(0, MapValue(state), 0)?;
         let mut known = 0;
         for _ in 0..MAX_ADOPTION_PASSES {
-            let adopt: &mut Iter =
-                self.attacher.ebpf.program_mut("adopt").context("no adopt program")?.try_into()?;
-            let link = adopt.attach()?;
-            let mut pass = adopt.take_link(link)?.into_file()?;
-            // The program prints nothing, and the kernel gives up a read after a million such tasks.
-            while pass.read(&mut [0]).is_err_and(|error| error.kind() == std::io::ErrorKind::WouldBlock) {}
+            self.attacher.adopt(&target.roots())?;
             let adopted = self.totals.state.get(&0, 0)?.0.adopted;
             if std::mem::replace(&mut known, adopted) == adopted || !target.is_running() {
                 break;
             }
         }
-        ensure!(known > 0, "process {} could not be found by the kernel programs", target.root());
+        ensure!(known > 0, "{target} could not be found by the kernel programs");
+        Ok(())
+    }
+}
+
+impl Attacher {
+    /// One pass over the host's tasks, which adds these processes and the descendants of any member.
+    pub fn adopt(&mut self, roots: &[Pid]) -> Result<()> {
+        let mut wanted: HashMap<_, Pid, u8> =
+            self.ebpf.map_mut("ROOTS").context("no map ROOTS")?.try_into()?;
+        wanted.keys().flatten().collect::<Vec<_>>().iter().try_for_each(|pid| wanted.remove(pid))?;
+        roots.iter().try_for_each(|pid| wanted.insert(pid, 1, 0))?;
+        let adopt: &mut Iter = self.ebpf.program_mut("adopt").context("no adopt program")?.try_into()?;
+        let link = adopt.attach()?;
+        let mut pass = adopt.take_link(link)?.into_file()?;
+        // The program prints nothing, and the kernel gives up a read after a million such tasks.
+        while pass.read(&mut [0]).is_err_and(|error| error.kind() == std::io::ErrorKind::WouldBlock) {}
         Ok(())
     }
 }

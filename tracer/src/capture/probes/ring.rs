@@ -20,6 +20,7 @@ use crate::{
         Pid, ThreadKey,
         call::{Call, ContextCall},
         event::{Event, ProcessChange, RangeKind, TracedCall, What},
+        host::Vendor,
         stack::{Caller, Origin},
         torch::{DeviceCounters, Occasion, TensorChange, TorchReading},
     },
@@ -70,7 +71,7 @@ impl Translator {
             Kind::Tensor => return Some(What::Tensor { pid, change: self.tensor(record)? }),
             Kind::OutOfMemory => {
                 self.notifier.send(Notice::OutOfMemory(pid));
-                self.notifier.ask_driver();
+                self.notifier.ask_drivers();
                 return Some(What::OutOfMemory { pid, thread, refusal: self.tensor(record)? });
             }
             Kind::RangeBegan => {
@@ -86,6 +87,10 @@ impl Translator {
             Kind::RangeEnded => {
                 let kind = range_kind(records::RangeEnded::ref_from_bytes(record).ok()?.kind)?;
                 return Some(What::Range { pid, thread, kind, name: None });
+            }
+            Kind::FirstCall => {
+                self.notifier.send(Notice::DriverInitialising(pid, false));
+                return None;
             }
             Kind::Python => return self.callers.accept_python(pid, record),
             Kind::NativeStack => {
@@ -113,7 +118,8 @@ impl Translator {
             Kind::Adopted | Kind::Forked => {
                 let started = records::Started::ref_from_bytes(record).ok()?;
                 ProcessChange::Started {
-                    parent: started.parent_pid as Pid,
+                    parent: started.parent_pid,
+                    host_pid: Some(started.host_pid),
                     name: program::name(&started.name),
                 }
             }
@@ -173,17 +179,17 @@ impl Translator {
             caller: self.callers.python(pid, record.python_stack),
             native: self.callers.take_native(thread as ThreadKey),
         };
-        let call =
-            CATALOG.get(record.row as usize)?.meaning(record.arguments, record.fetched, record.status)?;
+        let function = CATALOG.get(record.row as usize)?;
+        let (vendor, call) = (function.layer.vendor(), function.meaning(record)?);
         match call {
-            Call::Initialise => self.notifier.send(Notice::DriverInitialising(pid)),
+            Call::Initialise => self.notifier.send(Notice::DriverInitialising(pid, vendor == Vendor::Nvidia)),
             Call::Context(ContextCall::RetainPrimary { .. } | ContextCall::Create { .. }) => {
-                self.notifier.ask_driver()
+                self.notifier.ask_drivers()
             }
             _ => {}
         }
         let entered_ns = if record.entered_ns == 0 { at_ns } else { record.entered_ns };
-        Some(What::Call(TracedCall { pid, thread: thread as ThreadKey, entered_ns, origin, call }))
+        Some(What::Call(TracedCall { pid, thread: thread as ThreadKey, vendor, entered_ns, origin, call }))
     }
 
     fn torch_copied(&mut self, record: &records::TorchCopied) -> Option<What> {

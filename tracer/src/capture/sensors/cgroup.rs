@@ -5,9 +5,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use anyhow::{Context, Result};
 use procfs::process::Process;
 
-use crate::model::Pid;
+use crate::model::{Pid, host::CgroupMemory};
 
 /// Version 1 writes "no limit" as a number near the largest.
 const UNLIMITED_BYTES: u64 = 1 << 60;
@@ -16,6 +17,9 @@ const UNLIMITED_BYTES: u64 = 1 << 60;
 pub struct Cgroup {
     directory: PathBuf,
 }
+
+/// Far more than any container or batch job has beneath it.
+const MAX_CGROUPS: usize = 4096;
 
 impl Cgroup {
     pub fn of(pid: Pid) -> Option<Self> {
@@ -32,6 +36,65 @@ impl Cgroup {
             Some(mount.mount_point.join(Path::new(&group.pathname).strip_prefix(&mount.root).ok()?))
         })?;
         Some(Self { directory })
+    }
+
+    /// A directory of a cgroup filesystem, or a path as `/proc/PID/cgroup` gives it.
+    pub fn named(path: &Path) -> Result<Self> {
+        let mounts = Process::myself()?.mountinfo()?.0;
+        let first_version = mounts
+            .iter()
+            .filter(|mount| mount.fs_type == "cgroup" && mount.super_options.contains_key("memory"));
+        let mounts = first_version.chain(mounts.iter().filter(|mount| mount.fs_type == "cgroup2"));
+        let beneath = mounts.map(|mount| mount.mount_point.join(path.strip_prefix("/").unwrap_or(path)));
+        let directory = [path.to_owned()]
+            .into_iter()
+            .chain(beneath)
+            .find(|directory| directory.join("cgroup.procs").is_file());
+        let directory = directory.with_context(|| {
+            format!("{} is not a cgroup; give its directory under /sys/fs/cgroup, or the path that /proc/PID/cgroup shows", path.display())
+        })?;
+        Ok(Self { directory })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.directory
+    }
+
+    /// The processes in it and in the cgroups beneath it, other than ourselves.
+    pub fn members(&self) -> Vec<Pid> {
+        let (mut directories, mut members) = (vec![self.directory.clone()], Vec::new());
+        for _ in 0..MAX_CGROUPS {
+            let Some(directory) = directories.pop() else { break };
+            let listed = fs::read_to_string(directory.join("cgroup.procs")).unwrap_or_default();
+            // A process outside our PID namespace is listed as zero.
+            members.extend(
+                listed
+                    .lines()
+                    .filter_map(|line| line.parse().ok())
+                    .filter(|&pid: &Pid| pid != 0 && pid != std::process::id()),
+            );
+            let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+            directories.extend(
+                entries
+                    .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
+                    .map(|entry| entry.path()),
+            );
+        }
+        members
+    }
+
+    /// None once it has been removed.
+    pub fn memory(&self) -> Option<CgroupMemory> {
+        let statistics = fs::read_to_string(self.directory.join("memory.stat")).ok()?;
+        let statistic = |name: &str| {
+            statistics.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok())
+        };
+        Some(CgroupMemory {
+            path: self.directory.display().to_string(),
+            peak_bytes: read_bytes(&self.directory, ["memory.peak", "memory.max_usage_in_bytes"]),
+            limit_bytes: self.limit_bytes(),
+            page_cache_bytes: statistic("file").or(statistic("total_cache")),
+        })
     }
 
     /// The tightest limit on it or any cgroup above it.

@@ -1,7 +1,10 @@
 //! Sources that are asked, rather than heard from.
 
+pub mod amd;
 pub mod cgroup;
+pub mod drivers;
 pub mod host;
+pub mod intel;
 pub mod nvml;
 pub mod processes;
 pub mod sharing;

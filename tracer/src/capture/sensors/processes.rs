@@ -98,9 +98,20 @@ impl TreeScanner {
             // It ran and ended before the first look.
             None => {
                 let name = program::read_name(root).unwrap_or_default();
-                sink.process(root, ProcessChange::Started { parent: std::process::id(), name });
+                sink.process(
+                    root,
+                    ProcessChange::Started { parent: std::process::id(), name, host_pid: None },
+                );
                 sink.process(root, ProcessChange::Exited);
             }
+        }
+    }
+
+    /// Takes in a process that is no descendant of the others.
+    pub fn adopt(&mut self, pid: Pid, sink: &Sink) {
+        if let Some(stat) = stat(pid).filter(|_| !self.members.contains_key(&pid)) {
+            self.strangers.remove(&pid);
+            self.join(&stat, sink);
         }
     }
 
@@ -144,7 +155,10 @@ impl TreeScanner {
     fn join(&mut self, stat: &Stat, sink: &Sink) {
         let pid = stat.pid as Pid;
         self.members.insert(pid, (stat.starttime, stat.startstack));
-        sink.process(pid, ProcessChange::Started { parent: stat.ppid as Pid, name: stat.comm.clone() });
+        sink.process(
+            pid,
+            ProcessChange::Started { parent: stat.ppid as Pid, name: stat.comm.clone(), host_pid: None },
+        );
         if let Some(program) = program::read(pid) {
             sink.process(pid, ProcessChange::Described(program));
         }

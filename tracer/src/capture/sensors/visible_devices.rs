@@ -1,24 +1,28 @@
-//! Works out from a process's environment which physical device each CUDA ordinal is.
+//! Works out from a process's environment which physical device each ordinal is.
 
-use std::{os::unix::fs::MetadataExt, path::Path};
+use std::{collections::BTreeMap, os::unix::fs::MetadataExt, path::Path};
 
-use super::nvml::Inventory;
 use crate::{
     capture::{
         discover::Loaded,
         memory::{Memory, ProcessMemory},
     },
-    model::Pid,
+    model::{
+        Pid,
+        host::{Device, Vendor},
+    },
 };
 
+/// The only variables that are ever read out of a job.
+const NAMES: [&str; 4] =
+    ["CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"];
 const MAX_VARIABLES: usize = 8192;
 /// Room for some ninety UUIDs.
 const MAX_VALUE_BYTES: usize = 4096;
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Variables {
-    visible: Option<String>,
-    order: Option<String>,
+    values: BTreeMap<&'static str, String>,
     /// It sees other device files than we do, so that its indices are not ours.
     has_own_devices: bool,
 }
@@ -40,64 +44,79 @@ impl Variables {
                 variables.has_own_devices = devices(&format!("/proc/{pid}/root/dev")) != devices("/dev");
                 return Some(variables);
             }
-            if memory.read(entry) != Some(*b"CUDA_") {
+            let start: [u8; 4] = memory.read(entry).unwrap_or_default();
+            if !NAMES.iter().any(|name| name.as_bytes().starts_with(&start)) {
                 continue;
             }
             let entry = String::from_utf8_lossy(&memory.read_string(entry, MAX_VALUE_BYTES)).into_owned();
-            match entry.split_once('=') {
-                Some(("CUDA_VISIBLE_DEVICES", value)) => variables.visible.get_or_insert(value.to_owned()),
-                Some(("CUDA_DEVICE_ORDER", value)) => variables.order.get_or_insert(value.to_owned()),
-                _ => continue,
-            };
+            if let Some((name, value)) = entry.split_once('=')
+                && let Some(name) = NAMES.iter().find(|known| **known == name)
+            {
+                variables.values.entry(name).or_insert_with(|| value.to_owned());
+            }
         }
         None
     }
 
     /// The UUID of each ordinal, as far as that can be told.
-    pub fn resolve(&self, inventory: &Inventory) -> Vec<String> {
-        let mut by_bus: Vec<_> = inventory.iter().collect();
-        by_bus.sort_by_key(|card| &card.bus_id);
+    pub fn resolve(&self, vendor: Vendor, devices: &[Device]) -> Vec<String> {
+        let visible = match vendor {
+            Vendor::Nvidia => self.resolve_cuda(devices),
+            // Level Zero names devices by handle.
+            Vendor::Amd | Vendor::Intel => Vec::new(),
+        };
+        visible.into_iter().map(|device| device.uuid.clone()).collect()
+    }
+
+    fn get(&self, name: &str) -> Option<&str> {
+        self.values.get(name).map(String::as_str)
+    }
+
+    fn resolve_cuda<'a>(&self, devices: &'a [Device]) -> Vec<&'a Device> {
+        let mut by_bus: Vec<_> = devices.iter().collect();
+        by_bus.sort_by_key(|device| &device.bus_id);
         // The default order is fastest first, which only the driver can judge between unlike cards.
-        let are_alike = by_bus.windows(2).all(|pair| pair[0].device.name == pair[1].device.name);
-        let is_order_known =
-            !self.has_own_devices && (are_alike || self.order.as_deref() == Some("PCI_BUS_ID"));
-        if !is_order_known {
+        let are_alike = by_bus.windows(2).all(|pair| pair[0].name == pair[1].name);
+        if self.has_own_devices || !(are_alike || self.get("CUDA_DEVICE_ORDER") == Some("PCI_BUS_ID")) {
             by_bus.clear();
         }
-        let Some(list) = &self.visible else {
-            return by_bus.iter().map(|card| card.device.uuid.clone()).collect();
-        };
-        let find = |item: &str| {
-            if let Ok(index) = item.parse::<usize>() {
-                return by_bus.get(index).copied();
-            }
-            let mut matches = inventory
-                .iter()
-                .filter(|card| item.starts_with("GPU-") && card.device.uuid.starts_with(item));
-            matches.next().filter(|_| matches.next().is_none())
-        };
-        list.split(',').map_while(|item| find(item.trim())).map(|card| card.device.uuid.clone()).collect()
+        pick(self.get("CUDA_VISIBLE_DEVICES"), by_bus, &devices.iter().collect::<Vec<_>>())
     }
+}
+
+/// Applies a list of indices into `ordered` and of UUID prefixes of `named`. It ends at the first
+/// item that is neither.
+fn pick<'a>(list: Option<&str>, ordered: Vec<&'a Device>, named: &[&'a Device]) -> Vec<&'a Device> {
+    let Some(list) = list else { return ordered };
+    let find = |item: &str| {
+        if let Ok(index) = item.parse::<usize>() {
+            return ordered.get(index).copied();
+        }
+        let mut matches = named.iter().filter(|device| item.contains('-') && device.uuid.starts_with(item));
+        matches.next().filter(|_| matches.next().is_none()).copied()
+    };
+    list.split(',').map_while(|item| find(item.trim())).collect()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{capture::sensors::nvml::Card, model::host::Device};
 
     fn resolve(names: [&str; 3], visible: Option<&str>, order: Option<&str>) -> Vec<String> {
         // Listed out of bus order, as NVML may.
-        let cards = [("GPU-c1", "03"), ("GPU-a1", "01"), ("GPU-a2", "02")].into_iter().zip(names).zip(0..);
-        let card = |(((uuid, bus_id), name), index): (((&str, &str), &str), u32)| Card {
-            device: Device { uuid: uuid.into(), index, name: Some(name.into()) },
-            bus_id: bus_id.into(),
+        let cards = [("GPU-c1", "03"), ("GPU-a1", "01"), ("GPU-a2", "02")].into_iter().zip(names);
+        let device = |((uuid, bus_id), name): ((&str, &str), &str)| Device {
+            uuid: uuid.into(),
+            name: Some(name.into()),
+            bus_id: Some(bus_id.into()),
+            ..Device::default()
         };
-        let variables = Variables {
-            visible: visible.map(Into::into),
-            order: order.map(Into::into),
-            has_own_devices: false,
-        };
-        variables.resolve(&cards.map(card).collect())
+        let values = NAMES
+            .into_iter()
+            .zip([visible, order])
+            .filter_map(|(name, value)| Some((name, value?.to_owned())));
+        Variables { values: values.collect(), has_own_devices: false }
+            .resolve(Vendor::Nvidia, &cards.map(device).collect::<Vec<_>>())
     }
 
     #[test]

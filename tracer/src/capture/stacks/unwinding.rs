@@ -7,7 +7,7 @@ use std::{
         atomic::{AtomicU32, Ordering::Relaxed},
         mpsc,
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::Result;
@@ -82,29 +82,28 @@ impl Unwinding {
 
 fn run(queue: &mpsc::Receiver<Task>, counts: &Counts, numbers: &StackNumbers, sink: &Sink) {
     let mut unwinder = Unwinder::default();
-    let mut waiting = VecDeque::new();
-    while let Ok(first) = queue.recv() {
-        let deadline = std::time::Instant::now() + MAPPING_DELAY;
-        let mut next = Some(first);
-        while let Some(task) = next {
-            match task {
-                // One that follows an exec belongs to the new program, and must wait its turn.
-                Task::Mapped(mapping)
-                    if !waiting
-                        .iter()
-                        .any(|task| matches!(task, Task::Forget(pid) if *pid == mapping.pid)) =>
-                {
-                    unwinder.mapped(mapping);
-                }
-                task => waiting.push_back(task),
+    let mut waiting = VecDeque::<(Instant, Task)>::new();
+    loop {
+        let patience =
+            waiting.front().map_or(Duration::MAX, |(due, _)| due.saturating_duration_since(Instant::now()));
+        match queue.recv_timeout(patience) {
+            // One that follows an exec belongs to the new program, and must wait its turn.
+            Ok(Task::Mapped(mapping))
+                if !waiting
+                    .iter()
+                    .any(|(_, task)| matches!(task, Task::Forget(pid) if *pid == mapping.pid)) =>
+            {
+                unwinder.mapped(mapping);
             }
-            next = queue.recv_timeout(deadline.saturating_duration_since(std::time::Instant::now())).ok();
+            Ok(task) => waiting.push_back((Instant::now() + MAPPING_DELAY, task)),
+            Err(mpsc::RecvTimeoutError::Timeout) => {}
+            Err(mpsc::RecvTimeoutError::Disconnected) => return,
         }
-        for task in waiting.drain(..) {
+        while let Some((_, task)) = waiting.pop_front_if(|(due, _)| *due <= Instant::now()) {
             match task {
                 Task::Mapped(mapping) => unwinder.mapped(mapping),
                 Task::Forget(pid) => unwinder.forget(pid),
-                Task::Flush(answer) => drop(answer.send(())),
+                Task::Flush(answer) => answer.send(()).unwrap_or_default(),
                 Task::Unwind(pid, sample, record) => {
                     if let Some((stack, definition)) = numbers.number(unwinder.unwind(pid, &record)) {
                         definition.into_iter().for_each(|definition| sink.submit(definition));

@@ -11,10 +11,9 @@ use crate::{
     },
     model::{
         ThreadKey,
-        call::{Call, ContextCall, Failure, MemoryKind},
+        call::{Call, ContextCall, Failure, MemoryKind, Via},
         event::TracedCall,
         figure::Quality,
-        stack::Origin,
     },
 };
 
@@ -24,7 +23,7 @@ const MAX_BLOCK_BYTES: u64 = 1 << 44;
 impl GpuProcess {
     /// Says whether the process's usage may have changed.
     pub fn apply(&mut self, traced: &TracedCall, at_ns: u64, totals: &mut Totals) -> bool {
-        let &TracedCall { thread, entered_ns, origin, ref call, .. } = traced;
+        let &TracedCall { thread, entered_ns, ref call, .. } = traced;
         // The runtime takes these before it loads the driver.
         let proves_nothing = matches!(
             call,
@@ -35,8 +34,18 @@ impl GpuProcess {
         }
         let growth = Growth { thread, entered_ns, at_ns };
         match *call {
-            Call::Allocate { kind, address, bytes } => {
-                let block = self.block(kind, bytes, self.contexts.current(thread), origin, totals);
+            Call::Allocate { kind: MemoryKind::Pooled, .. } if self.contexts.is_capturing() => {
+                self.note_doubt(Quality::Partial, || {
+                    "the job allocates inside a graph, whose memory only gpu_process shows".to_owned()
+                });
+            }
+            Call::Allocate { kind, address, bytes, via } => {
+                if kind == MemoryKind::Array {
+                    self.note_doubt(Quality::Approximate, || {
+                        "arrays are counted without the driver's padding".to_owned()
+                    });
+                }
+                let block = self.block(kind, bytes, via, traced, totals);
                 if let Some(missed) = self.allocations.allocate(address, block) {
                     self.shrink(missed, at_ns, totals);
                 }
@@ -49,8 +58,7 @@ impl GpuProcess {
                 Err(Unknown) => return self.free_unknown(at_ns),
             },
             Call::Register { address, bytes } => {
-                let block =
-                    self.block(MemoryKind::Pinned, bytes, self.contexts.current(thread), origin, totals);
+                let block = self.block(MemoryKind::Pinned, bytes, Via::Host, traced, totals);
                 if let Some(missed) = self.allocations.register(address, block) {
                     self.shrink(missed, at_ns, totals);
                 }
@@ -61,15 +69,8 @@ impl GpuProcess {
                     self.shrink(block, at_ns, totals);
                 }
             }
-            Call::Create { handle, bytes, ordinal } => {
-                let block = match ordinal {
-                    Some(ordinal) => {
-                        self.block(MemoryKind::Device, bytes, Place::Ordinal(ordinal), origin, totals)
-                    }
-                    None => {
-                        self.block(MemoryKind::Pinned, bytes, self.contexts.current(thread), origin, totals)
-                    }
-                };
+            Call::Create { handle, bytes, via } => {
+                let block = self.block(MemoryKind::Device, bytes, via, traced, totals);
                 self.allocations.create(handle, block);
                 self.grow(block, growth, totals);
                 self.torch.grew_virtually = true;
@@ -92,14 +93,23 @@ impl GpuProcess {
             Call::TrimPool => self.charges.expire(at_ns),
             Call::Context(call) => return self.apply_context(thread, call, at_ns, totals),
             Call::Identify { ordinal, ref uuid } => {
-                self.evidence.identify(ordinal, totals.by_uuid(uuid));
+                let device = totals.by_uuid(uuid);
+                // The older form of the call names the card, even to a job on one of its partitions.
+                if totals.devices[device].listing.as_ref().is_none_or(|(_, listed)| !listed.is_partitioned) {
+                    self.evidence.identify(ordinal, device);
+                }
                 self.place_accounts(totals);
             }
-            Call::Unmodelled { ref function } if self.doubt.is_none() => {
-                let reason = format!("the job called {function}, whose memory is not followed");
-                self.doubt = Some(Doubt::new(Quality::Partial, reason));
+            Call::Locate { device, ref bus_id } => {
+                self.evidence.locate(device, totals.by_bus_id(self.vendor, bus_id));
+                self.place_accounts(totals);
             }
-            Call::Initialise | Call::Fail(_) | Call::Unmodelled { .. } => return false,
+            Call::Unmodelled { ref function } => {
+                self.note_doubt(Quality::Partial, || {
+                    format!("the job called {function}, whose memory is not followed")
+                });
+            }
+            Call::Initialise | Call::Fail(_) => return false,
         }
         true
     }
@@ -121,7 +131,9 @@ impl GpuProcess {
         if failure.kind == MemoryKind::Pinned {
             return UNKNOWN_DEVICE;
         }
-        let place = failure.ordinal.map_or_else(|| self.contexts.current(thread), Place::Ordinal);
+        let Some(place) = self.contexts.place(failure.via, thread, self.sight == Sight::Whole) else {
+            return UNKNOWN_DEVICE;
+        };
         let account = self.account(place, totals);
         self.accounts[account].device
     }
@@ -143,11 +155,9 @@ impl GpuProcess {
             self.place_accounts(totals);
             return true;
         }
-        let Some(context) = destroyed else { return false };
+        let Some(place) = destroyed else { return false };
         self.changed_ns = at_ns;
-        if let Some(position) =
-            self.accounts.iter().position(|account| account.place == Some(Place::Context(context)))
-        {
+        if let Some(position) = self.accounts.iter().position(|account| account.place == Some(place)) {
             for block in self.allocations.free_account(position as u32) {
                 self.shrink(block, at_ns, totals);
             }
@@ -159,15 +169,32 @@ impl GpuProcess {
         true
     }
 
+    fn note_doubt(&mut self, quality: Quality, reason: impl FnOnce() -> String) {
+        if self.doubt.as_ref().is_none_or(|doubt| doubt.quality < quality) {
+            self.doubt = Some(Doubt::new(quality, reason()));
+        }
+    }
+
+    /// Memory on the host is pinned, and belongs to the thread's context.
     fn block(
         &mut self,
         kind: MemoryKind,
         bytes: u64,
-        place: Place,
-        origin: Origin,
+        via: Via,
+        call: &TracedCall,
         totals: &mut Totals,
     ) -> Block {
-        Block { bytes: bytes.min(MAX_BLOCK_BYTES), kind, account: self.account(place, totals) as u32, origin }
+        let place = |via| self.contexts.place(via, call.thread, self.sight == Sight::Whole);
+        let (kind, place) = match place(via) {
+            Some(place) => (kind, place),
+            None => (MemoryKind::Pinned, place(Via::Thread).unwrap_or(Place::Thread(call.thread))),
+        };
+        Block {
+            bytes: bytes.min(MAX_BLOCK_BYTES),
+            kind,
+            account: self.account(place, totals) as u32,
+            origin: call.origin,
+        }
     }
 
     fn grow(&mut self, block: Block, growth: Growth, totals: &mut Totals) {
@@ -197,7 +224,7 @@ impl GpuProcess {
         match block.kind {
             MemoryKind::Managed => account.managed_bytes += change_bytes,
             MemoryKind::Pinned => self.pinned_bytes += change_bytes,
-            MemoryKind::Device | MemoryKind::Pooled => {
+            MemoryKind::Device | MemoryKind::Pooled | MemoryKind::Array => {
                 account.device_bytes += change_bytes;
                 if block.kind == MemoryKind::Pooled {
                     account.pooled_bytes += change_bytes;

@@ -12,7 +12,7 @@ use crate::{
         gauge::Peak,
         scope::Gauges,
     },
-    model::{call::MemoryKind, figure::Metric},
+    model::{call::MemoryKind, figure::Metric, host::Vendor},
 };
 
 /// A free is seen as it starts, and may wait for the device. With no earlier reading to compare
@@ -41,6 +41,9 @@ pub struct Charges {
     /// What the peak would have been had the first reading's overhead been known from the start.
     pub likely_peak_bytes: Option<u64>,
     pub was_refused: bool,
+    /// Readings in a row that were less than the traced allocations.
+    short_readings: u32,
+    pub has_disagreed: bool,
     /// A pool was told to keep freed memory.
     pub pools_keep: bool,
     /// How much of the carried figure may be free memory in pools.
@@ -139,19 +142,33 @@ impl GpuProcess {
     ) {
         // Whatever else is made of them, these levels were reached.
         for &(device, bytes) in &readings {
+            if totals.devices[device].is_excluded {
+                continue;
+            }
             self.charges.was_refused |= bytes.is_none();
             for gauge in totals.enclosing(own, device, Metric::GpuProcess) {
                 gauge.saw(Peak::new(bytes.unwrap_or(0) as u64, at_ns));
             }
         }
         if matches!(self.sight, Sight::MaybeLate | Sight::LikelyLate) {
-            self.sight = if readings.is_empty() { Sight::MaybeLate } else { Sight::Late };
+            self.sight = match (readings.is_empty(), self.vendor) {
+                (false, _) => Sight::Late,
+                // NVML can overlook a process in a container, so its silence needs a second witness.
+                (true, Vendor::Nvidia) => Sight::MaybeLate,
+                (true, _) if began_ns >= self.probed_ns => Sight::Whole,
+                (true, _) => self.sight,
+            };
         }
         if self.changed_ns >= began_ns {
             return;
         }
-        let total_bytes: i64 = readings.iter().filter_map(|(_, bytes)| *bytes).sum();
+        let counted = readings.iter().filter(|(device, _)| !totals.devices[*device].is_excluded);
+        let total_bytes: i64 = counted.filter_map(|(_, bytes)| *bytes).sum();
         let before = self.usage(None);
+        let is_short =
+            self.sight == Sight::Whole && total_bytes > 0 && total_bytes < before.allocations_bytes;
+        self.charges.short_readings = if is_short { self.charges.short_readings + 1 } else { 0 };
+        self.charges.has_disagreed |= self.charges.short_readings >= 2;
         let surprise_bytes = (total_bytes - before.charged_bytes).max(0);
         let maybe_unfinished = self.charges.last_free.filter(|free| free.bytes <= surprise_bytes);
         let is_first = before.charged_processes == 0;

@@ -28,7 +28,9 @@ impl GpuProcess {
         self.note_final_holdings(totals);
         process.shares.extend(self.published_by_device.iter().map(|(_, share)| *share));
         let own = &mut process.gauges;
-        for allocator in &self.torch.allocators {
+        for allocator in
+            self.torch.allocators.iter().filter(|allocator| !self.excluded.contains(&allocator.device))
+        {
             let is_traced = !allocator.was_traced_late
                 && allocator.traced_peak_bytes >= allocator.allocated_peak.map(|peak| peak.bytes);
             AllocatorSummary::keep(&mut totals.allocators, process.pid, allocator.device, &allocator.history);
@@ -92,9 +94,9 @@ impl GpuProcess {
     fn sight_doubt(&self) -> Option<Doubt> {
         matches!(self.sight, Sight::MaybeLate | Sight::LikelyLate | Sight::Late).then(|| {
             let reason = if self.accounts.iter().any(super::Account::is_untraced) {
-                "the probes came after the job had loaded CUDA; of earlier allocations only PyTorch's are counted"
+                "the probes came after the job had loaded its GPU library; of earlier allocations only PyTorch's are counted"
             } else {
-                "the probes came after the job had loaded CUDA; earlier allocations are missing"
+                "the probes came after the job had loaded its GPU library; earlier allocations are missing"
             };
             Doubt::new(Quality::Partial, reason)
         })
@@ -105,6 +107,12 @@ impl GpuProcess {
             Some(likely_bytes) => likely_bytes > own[Metric::GpuProcess].peak_bytes(),
             None => own[Metric::GpuAllocations].peak_bytes() > 0,
         };
+        if self.charges.has_disagreed && !self.charges.was_refused {
+            return Some(Doubt::new(
+                Quality::Sampled,
+                "the driver reported less than the job's traced allocations, which are shown instead",
+            ));
+        }
         let reason = if self.charges.was_refused {
             "the driver lists a process of the job but will not say how much it holds"
         } else if is_missing_context {

@@ -18,10 +18,10 @@ use super::{
     devices::{DeviceId, Totals},
     gauge::{Doubt, Peak},
     holders::{Book, Holding},
-    scope::{Gauges, Usage},
+    scope::Usage,
     tree::{Process, Share},
 };
-use crate::model::{Ordinal, event::Lateness, figure::Quality, torch::TorchCoverage};
+use crate::model::{Ordinal, event::Lateness, figure::Quality, host::Vendor, torch::TorchCoverage};
 use charges::Charges;
 pub use conclude::TRACED_METRICS;
 use placement::Evidence;
@@ -29,6 +29,9 @@ pub use refusals::DriverPart;
 use refusals::Refusals;
 use tensors::Tensors;
 use torch::Torch;
+
+/// Past this many, all places whose ordinal is unknown share an account.
+const MAX_ACCOUNTS: usize = 256;
 
 struct Account {
     /// None once its context is destroyed and the account may be used again.
@@ -69,9 +72,14 @@ pub enum Sight {
 
 #[derive(Default)]
 pub struct GpuProcess {
+    pub vendor: Vendor,
+    /// The devices that `--devices` leaves out.
+    excluded: Vec<DeviceId>,
     sight: Sight,
     began_by_initialising: Option<bool>,
     runtime_was_late: bool,
+    /// When its late probes were in place.
+    probed_ns: u64,
     /// About the figures that come from the allocator probes.
     doubt: Option<Doubt>,
     allocations: Allocations,
@@ -95,11 +103,12 @@ pub struct GpuProcess {
 }
 
 impl GpuProcess {
-    pub fn new(sight: Sight) -> Self {
-        Self { sight, ..Self::default() }
+    pub fn new(vendor: Vendor, sight: Sight) -> Self {
+        Self { vendor, sight, ..Self::default() }
     }
 
-    pub fn probed_late(&mut self, lateness: Lateness) {
+    pub fn probed_late(&mut self, lateness: Lateness, at_ns: u64) {
+        self.probed_ns = at_ns;
         if self.sight != Sight::Whole {
             return;
         }
@@ -139,6 +148,9 @@ impl GpuProcess {
             return open;
         }
         let ordinal = self.contexts.ordinal(place);
+        if ordinal.is_none() && self.accounts.len() >= MAX_ACCOUNTS && place != Place::Thread(0) {
+            return self.account(Place::Thread(0), totals);
+        }
         let closed =
             self.accounts.iter().position(|account| account.place.is_none() && account.ordinal == ordinal);
         let position = closed.unwrap_or_else(|| {
@@ -162,7 +174,8 @@ impl GpuProcess {
 
     /// Its usage of one device, or of all of them.
     pub fn usage(&self, device: Option<DeviceId>) -> Usage {
-        let is_counted = |id: DeviceId| device.is_none_or(|wanted| wanted == id);
+        let is_counted =
+            |id: DeviceId| device.is_none_or(|wanted| wanted == id) && !self.excluded.contains(&id);
         let mut usage = Usage::default();
         let mut carried_bytes = 0;
         for account in self.accounts.iter().filter(|account| is_counted(account.device)) {
@@ -196,7 +209,7 @@ impl GpuProcess {
     }
 
     /// Brings the totals up to date. The caller settles them.
-    pub fn publish(&mut self, own: &mut Gauges, totals: &mut Totals, at_ns: u64) {
+    pub fn publish(&mut self, process: &mut Process, totals: &mut Totals, at_ns: u64) {
         let devices = self.accounts.iter().map(|account| account.device);
         let devices = devices.chain(self.torch.allocators.iter().map(|allocator| allocator.device));
         for device in devices.chain(self.charges.devices()) {
@@ -220,7 +233,7 @@ impl GpuProcess {
             share.charged_peak_bytes = share.charged_peak_bytes.max(new.charged_bytes as u64);
         }
         totals.tree.exchange(&self.published, &whole);
-        own.follow(&whole, at_ns);
+        process.exchange(&self.published, &whole, at_ns);
         self.published = whole;
         self.allocation_book.balance(&mut totals.allocation_holders, whole.allocations_bytes, at_ns);
         if !self.torch.allocators.is_empty() {
@@ -242,7 +255,7 @@ impl GpuProcess {
             totals.devices[share.device].scope.exchange(usage, &Usage::default());
         }
         totals.tree.exchange(&self.published, &Usage::default());
-        process.gauges.follow(&Usage::default(), at_ns);
+        process.exchange(&self.published, &Usage::default(), at_ns);
         self.allocation_book.close(&mut totals.allocation_holders, holdings(&self.allocations), at_ns);
         self.tensors.book.close(&mut totals.tensor_holders, self.tensors.live.values().copied(), at_ns);
     }

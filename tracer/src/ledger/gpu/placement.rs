@@ -3,12 +3,14 @@
 use super::GpuProcess;
 use crate::{
     ledger::{
+        contexts::Place,
         devices::{DeviceId, Totals, UNKNOWN_DEVICE},
         gauge::Doubt,
     },
     model::{
         Ordinal,
         figure::{Metric, Quality},
+        host::Vendor,
     },
 };
 
@@ -28,6 +30,7 @@ const MAX_ORDINAL: Ordinal = 1024;
 pub struct Evidence {
     /// What the driver told the job itself.
     identified: Vec<(Ordinal, DeviceId)>,
+    located: Vec<(Place, DeviceId)>,
     /// What its environment implies. A device cgroup, or a later change, can make this wrong.
     implied: Vec<DeviceId>,
     /// It has made a context since the driver last listed it.
@@ -38,6 +41,14 @@ impl Evidence {
     pub fn identify(&mut self, ordinal: Ordinal, device: DeviceId) {
         if ordinal < MAX_ORDINAL && self.identified(ordinal).is_none() {
             self.identified.push((ordinal, device));
+        }
+    }
+
+    pub fn locate(&mut self, handle: u64, device: Option<DeviceId>) {
+        let place = Place::Context(handle);
+        if self.located.len() < MAX_ORDINAL as usize && self.located.iter().all(|(known, _)| *known != place)
+        {
+            self.located.extend(device.map(|device| (place, device)));
         }
     }
 
@@ -61,6 +72,7 @@ impl GpuProcess {
     }
 
     pub(super) fn place_accounts(&mut self, totals: &mut Totals) {
+        self.excluded = (0..totals.devices.len()).filter(|&id| totals.devices[id].is_excluded).collect();
         let listed: Vec<DeviceId> = self.charges.devices().collect();
         let evidence = &mut self.evidence;
         let is_unlisted = |device| !listed.is_empty() && !listed.contains(&device);
@@ -76,12 +88,19 @@ impl GpuProcess {
         for account in &mut self.accounts {
             // Memory that the driver's last reading covers is on a device that it listed. So is
             // memory in a context from before tracing, which is what an unknown ordinal means.
-            let is_on_a_listed_device =
-                account.polled_bytes > 0 || (account.ordinal.is_none() && !evidence.may_have_new_device);
+            let is_on_a_listed_device = account.polled_bytes > 0
+                || (account.ordinal.is_none()
+                    && !evidence.may_have_new_device
+                    && self.vendor == Vendor::Nvidia);
             let device = account
                 .ordinal
                 .and_then(|ordinal| evidence.identified(ordinal))
-                .or(totals.only_device())
+                .or(evidence
+                    .located
+                    .iter()
+                    .find(|(place, _)| Some(*place) == account.place)
+                    .map(|(_, device)| *device))
+                .or(totals.only_device(self.vendor))
                 .or(evidence.implied(account.ordinal))
                 .or(if let ([only], true) = (&listed[..], is_on_a_listed_device) {
                     Some(*only)

@@ -10,7 +10,7 @@ use crate::{
     ledger::devices::{DeviceId, Totals},
     model::{
         ThreadKey,
-        call::{Failure, MemoryKind},
+        call::{Failure, MemoryKind, Via},
         torch::{TensorChange, TorchCoverage},
     },
 };
@@ -46,9 +46,9 @@ impl GpuProcess {
         }
         let is_followed =
             matches!(self.torch.coverage, Some(TorchCoverage::Followed { sees_errors: true, .. }));
-        if failure.error_code != Failure::OUT_OF_MEMORY {
+        if !failure.is_out_of_memory {
             // It finds out which kinds of handle the driver supports by asking for them.
-            return is_followed && failure.ordinal.is_some();
+            return is_followed && matches!(failure.via, Via::Ordinal(_));
         }
         self.refusals.0.insert(thread, failure.bytes);
         // The counters were copied just before this call was reported.

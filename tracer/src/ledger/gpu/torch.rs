@@ -122,7 +122,8 @@ impl GpuProcess {
             if counters.consistency != Consistency::Torn && is_current {
                 has_explained_free |= self.infer_untraced(counters, is_first, totals);
                 self.update_allocator(position, counters, peak_at_ns.is_some(), at_ns);
-                levels.push((self.torch.allocators[position].device, *counters));
+                let device = self.torch.allocators[position].device;
+                levels.extend(Some((device, *counters)).filter(|_| !self.excluded.contains(&device)));
             }
         }
         // A poll may fall inside the free, before PyTorch has counted it.

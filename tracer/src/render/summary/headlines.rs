@@ -10,10 +10,12 @@ use crate::{
 impl Summary<'_> {
     pub fn title(&self) -> Block {
         let report = self.report;
-        let pid = report.tree.pid;
-        let job = report
-            .process(pid)
-            .map_or(format!("pid {pid}"), |root| format!("{} (pid {pid})", process_name(root)));
+        let job = match (report.tree.pid, &report.cgroup) {
+            (Some(pid), _) => report
+                .process(pid)
+                .map_or(format!("pid {pid}"), |root| format!("{} (pid {pid})", process_name(root))),
+            (None, cgroup) => format!("cgroup {}", cgroup.as_ref().map_or("", |cgroup| &cgroup.path)),
+        };
         let duration = time(report.seconds);
         Block::Title(match report.exit_code {
             Some(code) => format!("{job} exited with status {code} after {duration}"),
@@ -22,7 +24,9 @@ impl Summary<'_> {
     }
 
     pub fn headlines(&self) -> Block {
-        Block::Headlines(vec![self.gpu_headline(), self.host_headline()])
+        Block::Headlines(
+            [self.gpu_headline(), self.host_headline()].into_iter().chain(self.cgroup_headline()).collect(),
+        )
     }
 
     fn gpu_headline(&self) -> Headline {
@@ -62,6 +66,25 @@ impl Summary<'_> {
             )
         });
         Headline { label: "Peak host memory", value: self.peak_phrase(metric, &tree.peak[&metric]), detail }
+    }
+
+    /// A cgroup with no limit that was not asked for is a login session's, and says nothing of the job.
+    fn cgroup_headline(&self) -> Option<Headline> {
+        let cgroup = self
+            .report
+            .cgroup
+            .as_ref()
+            .filter(|cgroup| cgroup.limit_bytes.is_some() || self.report.tree.pid.is_none())?;
+        let limit = cgroup
+            .limit_bytes
+            .map_or("no limit".to_owned(), |bytes| format!("a limit of {}", self.size(bytes)));
+        let cache = cgroup
+            .page_cache_bytes
+            .map_or(String::new(), |bytes| format!("; {} is page cache now", self.size(bytes)));
+        let peak = cgroup
+            .peak_bytes
+            .map_or("no peak is kept".to_owned(), |bytes| format!("{} at its own peak", self.size(bytes)));
+        Some(Headline { label: "Its cgroup", value: format!("{peak}, with {limit}{cache}"), detail: None })
     }
 
     fn peak_phrase(&self, metric: Metric, figure: &Figure) -> String {

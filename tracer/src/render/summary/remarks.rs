@@ -95,6 +95,14 @@ impl Summary<'_> {
         }
         let mut notes: Vec<_> =
             reasons.into_iter().map(|(reason, metrics)| format!("{}: {reason}.", list(metrics))).collect();
+        let unified =
+            report.devices.iter().filter(|device| device.shares_host_memory && shows_gpu_use(&device.peak));
+        notes.extend(unified.map(|device| {
+            format!(
+                "{} uses the host's RAM, so the GPU and host figures may overlap; do not add them.",
+                device.label()
+            )
+        }));
         notes.extend(report.coverage.unsupported.iter().map(|reason| format!("{reason}.")));
         notes.extend(unprobed.map(|reason| {
             format!("No probes ({reason}). As root, probes add every GPU allocation, short spikes and short-lived processes.")
@@ -109,7 +117,7 @@ impl Summary<'_> {
     pub fn host(&self) -> Block {
         let host = &self.report.host;
         let mut models: Vec<(String, usize)> = Vec::new();
-        for device in self.report.devices.iter().filter(|device| device.index.is_some()) {
+        for device in self.report.devices.iter().filter(|device| device.vendor.is_some()) {
             let model =
                 format!("{} ({})", device.name.as_deref().unwrap_or("GPU"), self.size(device.total_bytes));
             match models.iter_mut().find(|(known, _)| *known == model) {

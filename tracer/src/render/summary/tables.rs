@@ -4,10 +4,7 @@ use std::cmp::Reverse;
 
 use super::{Summary, list, process_name, time};
 use crate::{
-    model::{
-        call::Failure,
-        figure::{Figure, Metric},
-    },
+    model::figure::{Figure, Metric},
     render::document::{Block, Column, Table},
     report::schema::{Held, Peaks, describe_frame, own_frame, shows_gpu_use},
 };
@@ -125,9 +122,10 @@ impl Summary<'_> {
         ];
         let failed = &self.report.failed_allocations;
         let rows = failed.iter().rev().map(|failed| {
-            let cause = match failed.error_code {
-                Failure::OUT_OF_MEMORY => failed.cause.name().to_owned(),
-                code => format!("error {code}"),
+            let cause = if failed.out_of_memory {
+                failed.cause.name().to_owned()
+            } else {
+                format!("error {}", failed.error_code)
             };
             let place = own_frame(&failed.stack).map_or(failed.call.clone(), describe_frame);
             let device = self.device_label(failed.device.as_deref());

@@ -35,8 +35,9 @@ pub struct FailedAllocation {
     pub at_seconds: f64,
     /// The driver's function, or `torch.OutOfMemoryError`.
     pub call: String,
-    /// The vendor's code; 2 is out of memory.
+    /// The vendor's own.
     pub error_code: i32,
+    pub out_of_memory: bool,
     /// The device's UUID, where it is known.
     pub device: Option<String>,
     pub cause: Cause,

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::model::{
     Pid,
     figure::{Figure, Metric, Quality},
-    host::{Host, Source},
+    host::{CgroupMemory, Host, Source, Vendor},
 };
 
 pub use causes::*;
@@ -40,6 +40,7 @@ pub struct Report {
     pub tree: Tree,
     /// Every device of the host, whether the job used it or not.
     pub devices: Vec<Device>,
+    pub cgroup: Option<CgroupMemory>,
     /// In order of starting.
     pub processes: Vec<Process>,
     pub failed_allocations: Vec<FailedAllocation>,
@@ -67,8 +68,8 @@ pub struct Report {
 /// The whole job. A peak is the largest total at one moment, never a sum of peaks.
 #[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
 pub struct Tree {
-    /// The process at the top.
-    pub pid: Pid,
+    /// The process at the top; null for a cgroup.
+    pub pid: Option<Pid>,
     pub peak: Peaks,
     pub last: Levels,
     pub make_up: Option<MakeUp>,
@@ -98,6 +99,10 @@ pub struct Device {
     pub uuid: Option<String>,
     /// As the vendor's tools number it, which need not be as the job does.
     pub index: Option<u32>,
+    /// Null unless a driver lists it.
+    pub vendor: Option<Vendor>,
+    /// Its memory is the host's RAM, so its figures and the host's may overlap.
+    pub shares_host_memory: bool,
     pub name: Option<String>,
     pub total_bytes: Option<u64>,
     /// Kept by the driver for itself.
@@ -173,7 +178,11 @@ pub struct SourceState {
 impl Device {
     pub fn label(&self) -> String {
         match (self.index, &self.uuid) {
-            (Some(index), _) => format!("GPU {index}"),
+            (Some(index), _) => match self.vendor {
+                Some(Vendor::Amd) => format!("AMD GPU {index}"),
+                Some(Vendor::Intel) => format!("Intel GPU {index}"),
+                _ => format!("GPU {index}"),
+            },
             (None, Some(uuid)) => uuid.clone(),
             (None, None) => "unknown device".to_owned(),
         }

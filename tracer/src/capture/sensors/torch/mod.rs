@@ -18,6 +18,7 @@ use crate::{
     model::{
         Pid,
         event::{ProcessChange, What},
+        host::Vendor,
         torch::{Occasion, TorchCoverage, TorchReading},
     },
 };
@@ -36,6 +37,7 @@ enum State {
 }
 
 struct Process {
+    vendor: Vendor,
     /// The address of the library's pointer to its allocator.
     pointer: u64,
     sees_resets: bool,
@@ -72,6 +74,7 @@ impl TorchSensor {
         if self.knows(pid) {
             return;
         }
+        let vendor = library.torch_vendor();
         let sees_resets = matches!(discovery.probe(library), Some(Ok(_)));
         sink.process(
             pid,
@@ -79,13 +82,13 @@ impl TorchSensor {
         );
         sink.process(
             pid,
-            ProcessChange::Torch(TorchCoverage::Followed {
-                sees_resets: false,
-                sees_errors: false,
-                was_running: false,
-            }),
+            ProcessChange::Torch(
+                vendor,
+                TorchCoverage::Followed { sees_resets: false, sees_errors: false, was_running: false },
+            ),
         );
-        self.processes.insert(pid, Process { pointer, sees_resets, state: State::Loading, watched: (0, 0) });
+        self.processes
+            .insert(pid, Process { vendor, pointer, sees_resets, state: State::Loading, watched: (0, 0) });
         self.advance(pid, discovery, sink);
     }
 
@@ -141,7 +144,7 @@ impl TorchSensor {
             }
             Backend::Pooled => {
                 process.state = State::Unreadable;
-                return sink.process(pid, ProcessChange::Torch(TorchCoverage::Pooled));
+                return sink.process(pid, ProcessChange::Torch(process.vendor, TorchCoverage::Pooled));
             }
             Backend::Other(reason) => return process.give_up(pid, reason, sink),
         };
@@ -168,7 +171,10 @@ impl TorchSensor {
         let sees_resets = process.sees_resets && is_watched;
         sink.process(
             pid,
-            ProcessChange::Torch(TorchCoverage::Followed { sees_resets, sees_errors, was_running }),
+            ProcessChange::Torch(
+                process.vendor,
+                TorchCoverage::Followed { sees_resets, sees_errors, was_running },
+            ),
         );
         process.state = State::Followed(allocator);
     }
@@ -207,7 +213,10 @@ impl TorchSensor {
 impl Process {
     fn give_up(&mut self, pid: Pid, reason: &str, sink: &Sink) {
         self.state = State::Unreadable;
-        sink.process(pid, ProcessChange::Torch(TorchCoverage::Unreadable { reason: reason.to_owned() }));
+        sink.process(
+            pid,
+            ProcessChange::Torch(self.vendor, TorchCoverage::Unreadable { reason: reason.to_owned() }),
+        );
     }
 }
 

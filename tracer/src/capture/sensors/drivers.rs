@@ -1,0 +1,145 @@
+//! Polls each vendor's driver on a thread of its own, so that a hung one costs only its own figures.
+
+use std::{
+    sync::{Arc, OnceLock, mpsc},
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+
+use super::{amd, intel, nvml};
+use crate::{
+    capture::{clock::now_ns, sink::Sink, spawn},
+    model::{
+        event::What,
+        host::{Device, Vendor},
+    },
+};
+
+/// The lists take a lock that the job's own calls need, and polling them faster has stalled jobs.
+const MIN_LIST_INTERVAL: Duration = Duration::from_millis(500);
+/// A new context or a refusal brings the next list forward: this many times in a burst, and then
+/// once in each `EARLY_LIST_COST_NS`.
+const EARLY_LISTS: u64 = 4;
+const EARLY_LIST_COST_NS: u64 = 10_000_000_000;
+
+/// One vendor's readings. Each method submits its own events, and its source's state.
+pub trait Driver {
+    /// Each device's memory and utilisation.
+    fn read_totals(&mut self, sink: &Sink);
+
+    /// What each process holds on each device.
+    fn list(&mut self, sink: &Sink);
+}
+
+pub struct Opened {
+    pub version: Option<String>,
+    pub cuda_version: Option<String>,
+    /// In the order in which the vendor's runtime numbers them, where that is fixed.
+    pub devices: Vec<Device>,
+    pub driver: Box<dyn Driver>,
+}
+
+/// None on a host with no device of this vendor's.
+pub fn open(vendor: Vendor) -> Result<Option<Opened>, String> {
+    match vendor {
+        Vendor::Nvidia => nvml::open(),
+        Vendor::Amd => amd::open(),
+        Vendor::Intel => intel::open(),
+    }
+}
+
+enum Request {
+    ListSoon,
+    /// Poll everything now, and answer.
+    Poll(mpsc::Sender<()>),
+}
+
+#[derive(Clone)]
+pub struct Drivers(Vec<(Vendor, mpsc::Sender<Request>, Arc<OnceLock<Vec<Device>>>)>);
+
+impl Drivers {
+    pub fn start(sink: &Arc<Sink>, interval: Duration) -> Result<Self> {
+        let start = |vendor: Vendor| {
+            let (sender, requests) = mpsc::channel();
+            let devices = Arc::new(OnceLock::new());
+            let shared = devices.clone();
+            spawn("driver", sink, move |sink| match open(vendor) {
+                Ok(Some(Opened { version, cuda_version, devices, mut driver })) => {
+                    sink.submit(What::Driver { vendor, version, cuda_version, devices: devices.clone() });
+                    let _ = shared.set(devices);
+                    poll(driver.as_mut(), sink, &requests, interval);
+                }
+                Ok(None) => {}
+                Err(problem) => sink.source(vendor.source(), Some(problem)),
+            })?;
+            Ok((vendor, sender, devices))
+        };
+        Vendor::ALL.into_iter().map(start).collect::<Result<_>>().map(Self)
+    }
+
+    /// None until the driver has listed them.
+    pub fn devices(&self, vendor: Vendor) -> Option<&[Device]> {
+        self.0[vendor as usize].2.get().map(Vec::as_slice)
+    }
+
+    /// Asks for the process lists sooner than they are due.
+    pub fn list_soon(&self) {
+        self.0.iter().for_each(|(_, requests, _)| drop(requests.send(Request::ListSoon)));
+    }
+
+    /// Polls every driver now, and returns the vendors that did not answer in time.
+    pub fn poll(&self, patience: Duration) -> Vec<Vendor> {
+        let deadline = Instant::now() + patience;
+        let ask = |(vendor, requests, _): &(Vendor, mpsc::Sender<Request>, _)| {
+            let (answer, answered) = mpsc::channel();
+            // Without a driver the thread has gone, and the answer's channel closes at once.
+            drop(requests.send(Request::Poll(answer)));
+            (*vendor, answered)
+        };
+        let asked: Vec<_> = self.0.iter().map(ask).collect();
+        let is_silent = |answered: &mpsc::Receiver<()>| {
+            answered.recv_timeout(deadline.saturating_duration_since(Instant::now()))
+                == Err(mpsc::RecvTimeoutError::Timeout)
+        };
+        asked.into_iter().filter(|(_, answered)| is_silent(answered)).map(|(vendor, _)| vendor).collect()
+    }
+}
+
+fn poll(driver: &mut dyn Driver, sink: &Sink, requests: &mpsc::Receiver<Request>, interval: Duration) {
+    let (interval_ns, list_interval_ns) =
+        (interval.as_nanos() as u64, interval.max(MIN_LIST_INTERVAL).as_nanos() as u64);
+    let (mut listed_ns, mut repaid_ns, mut tick_ns) = (0, 0, now_ns() + interval_ns);
+    let mut is_asked = false;
+    loop {
+        let answer = match requests.recv_timeout(Duration::from_nanos(tick_ns.saturating_sub(now_ns()))) {
+            Ok(Request::Poll(answer)) => Some(answer),
+            // One request stands for all that come before it is met.
+            Ok(Request::ListSoon) if is_asked && now_ns() < tick_ns => continue,
+            Ok(Request::ListSoon) => {
+                is_asked = true;
+                None
+            }
+            Err(mpsc::RecvTimeoutError::Timeout) => None,
+            Err(mpsc::RecvTimeoutError::Disconnected) => return,
+        };
+        let now_ns = now_ns();
+        is_asked |= sink.read(|ledger| ledger.wants_charges());
+        let is_due = answer.is_some() || now_ns >= listed_ns + list_interval_ns;
+        let is_early = !is_due && is_asked && repaid_ns <= now_ns + (EARLY_LISTS - 1) * EARLY_LIST_COST_NS;
+        if is_early {
+            repaid_ns = repaid_ns.max(now_ns) + EARLY_LIST_COST_NS;
+        }
+        if is_due || is_early {
+            (listed_ns, is_asked) = (now_ns, false);
+            driver.list(sink);
+        }
+        if answer.is_some() || now_ns >= tick_ns {
+            tick_ns = now_ns + interval_ns;
+            driver.read_totals(sink);
+        }
+        if let Some(answer) = answer {
+            let _ = answer.send(());
+        }
+    }
+}
