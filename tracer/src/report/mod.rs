@@ -198,12 +198,13 @@ fn make_up(scope: &Scope, figures: &Figures<'_>) -> Option<MakeUp> {
     let snapshot = scope.make_up.filter(|snapshot| snapshot.total_bytes() > 0)?;
     let others_bytes =
         snapshot.footprint_bytes - snapshot.torch.map_or(0, |(_, reserved_bytes)| reserved_bytes);
-    let is_doubted = [Metric::GpuAllocations, Metric::GpuProcess]
-        .iter()
-        .any(|&metric| scope.gauges[metric].doubt.is_some());
+    let is_partial = |metric: Metric| {
+        scope.gauges[metric].doubt.as_ref().is_some_and(|doubt| doubt.quality >= Quality::Partial)
+    };
+    let is_doubted = is_partial(Metric::GpuAllocations) || is_partial(Metric::GpuProcess);
     // Without the driver's figure there is no next part to merge into.
-    let is_apart = (snapshot.is_footprint_whole && scope.gauges[Metric::GpuAllocations].doubt.is_none())
-        || snapshot.rest_bytes.is_none();
+    let is_apart =
+        (snapshot.is_footprint_whole && !is_partial(Metric::GpuAllocations)) || snapshot.rest_bytes.is_none();
     let is_missing_part =
         figures.0.lost_events > 0 || snapshot.rest_bytes.is_none() || (is_doubted && is_apart);
     Some(MakeUp {
