@@ -2,12 +2,14 @@
 //!
 //! Data flows one way: [`capture`] turns the kernel, the drivers and the traced processes into
 //! events, the [`ledger`] adds them up, [`report`] draws conclusions and [`render`] prints them.
-//! Only `capture` and [`cli`] touch a file or a clock.
+//! The events can be kept in a [`recording`] and replayed.
+//! Only `capture`, `recording` and [`cli`] touch a file or a clock.
 
 pub mod capture;
 pub mod cli;
 pub mod ledger;
 pub mod model;
+pub mod recording;
 pub mod render;
 pub mod report;
 

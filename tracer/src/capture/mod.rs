@@ -25,11 +25,12 @@ use anyhow::{Context, Result, anyhow, bail};
 use parking_lot::Mutex;
 
 use crate::{
-    ledger::Ledger,
+    ledger::{Ledger, window::Window},
     model::{
         event::{Detail, Run, What},
         host::{Source, Vendor},
     },
+    recording::Recorder,
 };
 use discover::{Discovery, loads::Loads};
 use inspector::{Inspector, Memo};
@@ -60,6 +61,9 @@ pub struct Settings {
     pub interval: Duration,
     pub uses_probes: bool,
     pub detail: Detail,
+    pub window: Window,
+    pub recorders: Vec<Recorder>,
+    pub rank: Option<u32>,
     /// Indices and UUIDs of the only devices to count; empty for all.
     pub devices: Vec<String>,
     /// Measure sharing even where that stalls the job.
@@ -85,18 +89,22 @@ pub struct Capture {
 impl Capture {
     /// Puts the probes in place. A held job may be released once this returns.
     pub fn prepare(target: Target, settings: &Settings) -> Result<Self> {
-        let sink = Arc::new(Sink::default());
+        let sink = Arc::new(Sink::new(settings.window.clone(), settings.recorders.clone()));
         let drivers = Drivers::start(&sink, settings.interval)?;
         let (notifier, notices) = notice::channel(drivers.clone())?;
 
         let host = sensors::host::describe();
-        let run = Run {
-            root: target.root(),
-            devices: settings.devices.clone(),
-            is_attached: target.is_running(),
-            resident_error_bytes: sensors::host::resident_error_bytes(host.cpus),
-            host,
-            detail: settings.detail.clone(),
+        let began = || {
+            What::Began(Box::new(Run {
+                began_unix_ns: std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64,
+                rank: settings.rank,
+                root: target.root(),
+                devices: settings.devices.clone(),
+                is_attached: target.is_running(),
+                resident_error_bytes: sensors::host::resident_error_bytes(host.cpus),
+                host: host.clone(),
+                detail: settings.detail.clone(),
+            }))
         };
         let probes = if settings.uses_probes {
             Probes::load(&settings.detail)
@@ -109,7 +117,7 @@ impl Capture {
             .then(Loads::listen)
             .and_then(|loads| loads.inspect_err(|error| log::debug!("{error:#}")).ok());
         if target.is_running() {
-            sink.submit(What::Began(Box::new(run.clone())));
+            sink.submit(began());
         }
         let probes = probes.and_then(|mut probes| probes.adopt(&target).map(|()| probes));
 
@@ -173,7 +181,7 @@ impl Capture {
         };
         let capture = Self {
             sink,
-            target,
+            target: target.clone(),
             interval: settings.interval,
             wants_pss: settings.wants_pss,
             notifier,
@@ -194,7 +202,7 @@ impl Capture {
         }
         if !capture.target.is_running() {
             capture.drivers.poll(LAUNCH_PATIENCE);
-            capture.sink.submit(What::Began(Box::new(run)));
+            capture.sink.submit(began());
         }
         Ok(capture)
     }

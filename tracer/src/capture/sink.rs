@@ -4,34 +4,54 @@ use parking_lot::Mutex;
 
 use super::{clock::now_ns, probes::ring::Ring};
 use crate::{
-    ledger::Ledger,
+    ledger::{Ledger, window::Window},
     model::{
         Pid,
         event::{Event, ProcessChange, What},
         host::Source,
     },
+    recording::Recorder,
 };
 
 /// The lock is held only to apply events, never across a call to a driver or a traced process.
-#[derive(Default)]
 pub struct Sink(Mutex<Inner>);
 
-#[derive(Default)]
 struct Inner {
-    ledger: Ledger,
+    books: Books,
     ring: Option<Ring>,
     is_closed: bool,
+}
+
+/// Everything that takes events. All get the same ones, so a replay equals the live run.
+struct Books {
+    ledger: Ledger,
+    recorders: Vec<Recorder>,
+}
+
+impl Books {
+    fn apply(&mut self, event: Event) {
+        self.recorders.iter().for_each(|recorder| recorder.record(&event));
+        self.ledger.apply(event);
+    }
 }
 
 impl Inner {
     fn catch_up(&mut self, until_ns: u64) {
         if let Some(ring) = &mut self.ring {
-            ring.drain(until_ns, |event| self.ledger.apply(event));
+            ring.drain(until_ns, |event| self.books.apply(event));
         }
     }
 }
 
 impl Sink {
+    pub fn new(window: Window, recorders: Vec<Recorder>) -> Self {
+        Self(Mutex::new(Inner {
+            books: Books { ledger: Ledger::within(window), recorders },
+            ring: None,
+            is_closed: false,
+        }))
+    }
+
     pub fn connect(&self, ring: Ring) {
         self.0.lock().ring = Some(ring);
     }
@@ -43,7 +63,7 @@ impl Sink {
         if !inner.is_closed {
             inner.catch_up(at_ns);
             inner.is_closed = matches!(what, What::Ended { .. });
-            inner.ledger.apply(Event { at_ns, what });
+            inner.books.apply(Event { at_ns, what });
         }
     }
 
@@ -61,7 +81,7 @@ impl Sink {
         if !inner.is_closed {
             inner.catch_up(now_ns());
         }
-        read(&inner.ledger)
+        read(&inner.books.ledger)
     }
 
     /// The live processes, parents before their children.

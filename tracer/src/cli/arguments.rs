@@ -5,8 +5,10 @@ use std::{ffi::OsString, path::PathBuf, time::Duration};
 use clap::{Args, Parser, Subcommand};
 
 use crate::{
+    ledger::window::Window,
     model::{Pid, units::Unit},
-    render::Format,
+    render::{Format, PlainFormat},
+    report::{budget::Budget, diff::Threshold},
 };
 
 /// Faster than this, polling costs a job more than it tells.
@@ -21,9 +23,11 @@ const MAX_DURATION: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
     args_conflicts_with_subcommands = true,
     arg_required_else_help = true,
     disable_help_subcommand = true,
-    override_usage = "gputrace [OPTIONS] -- COMMAND...\n       gputrace [OPTIONS] --pid PID\n       gputrace [OPTIONS] --cgroup PATH\n       gputrace doctor",
+    subcommand_help_heading = "Verbs",
+    subcommand_value_name = "VERB",
+    override_usage = "gputrace [OPTIONS] -- COMMAND...\n       gputrace [OPTIONS] --pid PID\n       gputrace [OPTIONS] --cgroup PATH\n       gputrace <VERB> ...",
     after_help = "Examples:\n  sudo gputrace -- python train.py\n  sudo gputrace --pid 1234 -o report.json\n\n\
-        Exit status: the command's own, or 128 + its signal; 125 if gputrace failed;\n\
+        Exit status: the command's own, or 128 + its signal; 123 over budget; 125 if gputrace failed;\n\
         126 if the command cannot be run; 127 if it is not found."
 )]
 pub struct Arguments {
@@ -40,6 +44,10 @@ pub struct Arguments {
 
 #[derive(Subcommand)]
 pub enum Verb {
+    /// Render a recording; several files are one job on several hosts
+    Report(ReportArguments),
+    /// Compare two runs, from recordings or JSON reports
+    Diff(DiffArguments),
     /// Say what works on this host, and how to fix the rest
     Doctor,
 }
@@ -94,9 +102,16 @@ pub struct Trace {
     pub command: Vec<OsString>,
 }
 
+impl Trace {
+    pub fn wants_phases(&self) -> bool {
+        self.phases || self.step_on.is_some() || self.presentation.window.phase.is_some()
+    }
+}
+
 #[derive(Args)]
 pub struct Presentation {
-    /// Also write the report to a file: .json, .md or .txt; repeatable
+    /// Also write a file: .gputrace (the recording), .json, .md, .txt, .html, .csv, .pftrace, .pb.gz
+    /// or .folded, or FORMAT:FILE. %h, %p and %r are the host, pid and rank; repeatable
     #[arg(short, long, value_name = "FILE")]
     pub output: Vec<PathBuf>,
 
@@ -114,6 +129,81 @@ pub struct Presentation {
         long_help = "The unit of sizes in text and Markdown: auto, B, KiB, MiB, GiB, MB or GB"
     )]
     pub unit: Unit,
+
+    /// Exit with 123 if a peak is above a size, as in gpu_allocations=20GiB. A GPU metric is held
+    /// against the fullest device, or as total:METRIC against their sum; repeatable
+    #[arg(long, value_name = "METRIC=SIZE")]
+    pub budget: Vec<Budget>,
+
+    /// Let a sampled figure pass a budget, though it may have missed a spike
+    #[arg(long)]
+    pub allow_sampled: bool,
+
+    #[command(flatten)]
+    pub window: WindowArguments,
+}
+
+#[derive(Args)]
+pub struct WindowArguments {
+    /// Count peaks only from this time on, such as 90s or 2m
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    from: Option<Duration>,
+
+    /// Count peaks only up to this time
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    to: Option<Duration>,
+
+    /// Count peaks only while a range of this name is open
+    #[arg(long, value_name = "NAME")]
+    pub phase: Option<String>,
+}
+
+impl WindowArguments {
+    pub fn validated(&self) -> anyhow::Result<Window> {
+        let is_ordered = self.to.is_none_or(|to| to > self.from.unwrap_or_default());
+        anyhow::ensure!(is_ordered, "--to must be later than --from; both count from the start of tracing");
+        let nanoseconds = |time: Duration| time.as_nanos() as u64;
+        Ok(Window {
+            from_ns: self.from.map(nanoseconds),
+            to_ns: self.to.map(nanoseconds),
+            phase: self.phase.clone(),
+        })
+    }
+}
+
+#[derive(Args)]
+pub struct ReportArguments {
+    /// Recordings of one job, or one JSON report
+    #[arg(required = true, value_name = "FILE")]
+    pub files: Vec<PathBuf>,
+
+    #[command(flatten)]
+    pub presentation: Presentation,
+}
+
+#[derive(Args)]
+pub struct DiffArguments {
+    pub old: PathBuf,
+    pub new: PathBuf,
+
+    /// Exit with 123 if a peak rose by more than this: 5% for every trustworthy metric, or
+    /// gpu_allocations=5% for one; repeatable
+    #[arg(long, value_name = "PERCENT")]
+    pub fail_above: Vec<Threshold>,
+
+    /// Judge sampled figures too, though they may have missed a spike
+    #[arg(long)]
+    pub allow_sampled: bool,
+
+    #[arg(long, value_enum, ignore_case = true, default_value_t)]
+    pub format: PlainFormat,
+
+    /// The unit of sizes: auto, B, KiB, MiB, GiB, MB or GB
+    #[arg(long, value_enum, ignore_case = true, default_value_t, hide_possible_values = true)]
+    pub unit: Unit,
+
+    #[command(flatten)]
+    pub window: WindowArguments,
 }
 
 /// A bare number is seconds.

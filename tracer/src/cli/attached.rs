@@ -45,8 +45,7 @@ impl Attached {
             capture.target()
         ));
         // The steps' own lines take its place.
-        let shows_steps = options.phases || options.step_on.is_some();
-        let is_live = !shows_steps
+        let is_live = !options.wants_phases()
             && stderr().is_terminal()
             && std::env::var_os("TERM").is_none_or(|terminal| terminal != "dumb");
         let watch = async {

@@ -2,9 +2,13 @@
 
 mod arguments;
 mod attached;
+mod diff;
 mod doctor;
+mod load;
 mod output_file;
 mod outputs;
+mod placeholders;
+mod report;
 mod step_lines;
 mod trace;
 
@@ -17,6 +21,7 @@ use arguments::{Arguments, Verb};
 
 /// As `env` and `timeout` have it, so that it is not taken for the command's own.
 const OWN_FAILURE: u8 = 125;
+const OVER_BUDGET: u8 = 123;
 
 pub fn main() -> ExitCode {
     // SAFETY: no other thread exists yet. A fixed threshold makes glibc give back large buffers,
@@ -33,6 +38,8 @@ pub fn main() -> ExitCode {
         env_logger::Builder::new().parse_filters("warn,gputrace=debug,tracer_ebpf=debug").init();
     }
     let outcome = match arguments.verb {
+        Some(Verb::Report(options)) => report::run(&options),
+        Some(Verb::Diff(options)) => diff::run(&options),
         Some(Verb::Doctor) => doctor::run(),
         None => trace::run(&arguments.trace),
     };

@@ -36,7 +36,16 @@ impl OutputFile {
         Ok(OutputFile { path: path.to_owned(), account, stream })
     }
 
-    /// The path as it was given.
+    /// Opens the destination, emptied, to be written bit by bit.
+    pub fn opener(&mut self) -> impl FnOnce() -> io::Result<File> + Send + use<> {
+        let (path, account, stream) = (self.path.clone(), self.account.clone(), self.stream.take());
+        move || stream.map_or_else(|| act(account.as_ref(), || File::create(path)), Ok)
+    }
+
+    pub fn explain(&self, error: &io::Error) -> anyhow::Error {
+        explain(&self.path, self.account.as_ref(), error)
+    }
+
     /// Makes `bytes` the file's content. If that fails, an older file is left whole where possible.
     pub fn write(self, bytes: &[u8]) -> anyhow::Result<()> {
         act(self.account.as_ref(), || match self.stream {

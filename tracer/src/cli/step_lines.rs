@@ -20,7 +20,7 @@ pub fn print_during<T>(capture: &Capture, unit: Unit, wait: impl FnOnce() -> T) 
             let is_last = stopped.recv_timeout(INTERVAL) != Err(RecvTimeoutError::Timeout);
             let lines = reader.read(|ledger| {
                 let steps = &ledger.phases.steps;
-                let seen = std::mem::replace(&mut printed, steps.count);
+                let seen = std::mem::replace(&mut printed, steps.taken);
                 let new = steps.listed().rev().take_while(|step| step.index >= seen);
                 new.map(|step| status::step_line(step, unit)).collect::<Vec<_>>()
             });

@@ -2,9 +2,11 @@
 
 use std::io::{stderr, stdout};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
-use super::{OWN_FAILURE, arguments::Trace, attached::Attached, outputs::Outputs, say, step_lines};
+use super::{
+    arguments::Trace, attached::Attached, outputs::Outputs, placeholders::Placeholders, say, step_lines,
+};
 use crate::{
     capture::{
         Capture, Settings,
@@ -23,13 +25,17 @@ pub fn run(options: &Trace) -> Result<u8> {
     let invoker = Invoker::detect()?;
     let running =
         options.pid.map(Target::running).or(options.cgroup.as_deref().map(Target::cgroup)).transpose()?;
-    let outputs = Outputs::prepare(&options.presentation, &invoker)?;
+    let window = options.presentation.window.validated()?;
+    let held = running.is_none().then(|| HeldJob::fork(&options.command, &invoker)).transpose()?;
+    let pid = held.as_ref().map(HeldJob::pid).or(running.as_ref().and_then(Target::root));
+    let placeholders = Placeholders::new(pid.unwrap_or(std::process::id()), &invoker);
+    let mut outputs = Outputs::prepare(&options.presentation, &invoker, &placeholders)?;
     let settings = Settings {
         interval: options.interval,
         uses_probes: !options.no_probes,
         detail: Detail {
             stacks: options.stacks,
-            phases: options.phases || options.step_on.is_some(),
+            phases: options.wants_phases(),
             step_on: options.step_on.clone(),
         },
         devices: options
@@ -38,48 +44,49 @@ pub fn run(options: &Trace) -> Result<u8> {
             .map(|item| item.trim().to_owned())
             .filter(|item| !item.is_empty())
             .collect(),
+        window,
+        recorders: outputs.recorders(),
+        rank: placeholders.rank,
         wants_pss: options.pss,
         library_path: invoker.var("LD_LIBRARY_PATH").map(ToOwned::to_owned),
     };
 
-    let (capture, exit_code) = if let Some(target) = running {
-        let attached = Attached::catch_signals()?;
-        let mut capture = Capture::prepare(target, &settings)?;
-        capture.follow()?;
-        while_showing_steps(&capture, &settings, options, || attached.wait(&capture, options));
-        (capture, None)
-    } else {
-        invoker.warning().into_iter().for_each(say);
-        let held = HeldJob::fork(&options.command, &invoker)?;
-        let mut capture = Capture::prepare(Target::Held(held.pid()), &settings)?;
-        let job = held.release()?;
-        // The job is running, so from here on nothing may keep us from waiting for it.
-        if let Err(error) = capture.follow() {
-            say(format_args!("{error:#}"));
+    let (capture, exit_code) = match (held, running) {
+        (Some(held), _) => {
+            invoker.warning().into_iter().for_each(say);
+            let mut capture = Capture::prepare(Target::Held(held.pid()), &settings)?;
+            let job = held.release()?;
+            // The job is running, so from here on nothing may keep us from waiting for it.
+            if let Err(error) = capture.follow() {
+                say(format_args!("{error:#}"));
+            }
+            outputs.start_recording();
+            let exit_code = while_showing_steps(&capture, options, || job.wait())?;
+            (capture, Some(exit_code))
         }
-        let exit_code = while_showing_steps(&capture, &settings, options, || job.wait())?;
-        (capture, Some(exit_code))
+        (None, target) => {
+            let attached = Attached::catch_signals()?;
+            let mut capture = Capture::prepare(target.context("there is nothing to trace")?, &settings)?;
+            capture.follow()?;
+            outputs.start_recording();
+            while_showing_steps(&capture, options, || attached.wait(&capture, options));
+            (capture, None)
+        }
     };
 
     let probes = capture.finish(exit_code);
     let report = capture.read(Report::new);
-    // A command's standard output is its own.
-    let is_written =
-        if exit_code.is_some() { outputs.write(&report, stderr()) } else { outputs.write(&report, stdout()) };
+    let status = match exit_code {
+        // A command's standard output is its own.
+        Some(code) => outputs.finish(report, stderr(), code),
+        None => outputs.finish(report, stdout(), 0),
+    };
     probes.detach();
-    Ok(match exit_code.unwrap_or(0) {
-        0 if !is_written => OWN_FAILURE,
-        code => code,
-    })
+    Ok(status)
 }
 
-fn while_showing_steps<T>(
-    capture: &Capture,
-    settings: &Settings,
-    options: &Trace,
-    wait: impl FnOnce() -> T,
-) -> T {
-    if settings.detail.phases {
+fn while_showing_steps<T>(capture: &Capture, options: &Trace, wait: impl FnOnce() -> T) -> T {
+    if options.wants_phases() {
         step_lines::print_during(capture, options.presentation.unit, wait)
     } else {
         wait()

@@ -2,7 +2,7 @@
 
 use super::{
     fragmentation::AllocatorSummary,
-    gauge::Gauge,
+    gauge::{Gauge, Span},
     holders::Holders,
     scope::{Gauges, Scope},
     timeline::{Timeline, Track},
@@ -57,6 +57,7 @@ pub struct Totals {
     /// What is left to say of each PyTorch allocator whose process has ended.
     pub allocators: Vec<AllocatorSummary>,
     pub timeline: Timeline,
+    pub span: Span,
 }
 
 impl Default for Totals {
@@ -70,6 +71,7 @@ impl Default for Totals {
             allocation_holders: None,
             allocators: Vec::new(),
             timeline: Timeline::default(),
+            span: Span::ALWAYS,
         }
     }
 }
@@ -91,7 +93,9 @@ impl Totals {
             is_excluded: !is_selected(&self.selection, uuid, None),
             ..DeviceAccount::default()
         });
-        self.devices.len() - 1
+        let id = self.devices.len() - 1;
+        self.devices[id].scope.gauges.set_span(self.span);
+        id
     }
 
     fn listed(&self, vendor: Vendor) -> impl Iterator<Item = (DeviceId, &Device)> {
@@ -152,9 +156,11 @@ impl Totals {
             }
             if let Some(percent) = reading.utilisation_percent {
                 device.utilisation.last_percent = Some(percent);
-                device.utilisation.samples += 1;
-                device.utilisation.sum_percent += u64::from(percent);
-                device.utilisation.max_percent = device.utilisation.max_percent.max(percent);
+                if self.span.is_open() {
+                    device.utilisation.samples += 1;
+                    device.utilisation.sum_percent += u64::from(percent);
+                    device.utilisation.max_percent = device.utilisation.max_percent.max(percent);
+                }
             }
         }
         let used = || self.devices.iter().filter(|device| device.scope.was_used());
@@ -165,9 +171,26 @@ impl Totals {
             self.tree.gauges[Metric::GpuDevice].set(bytes, at_ns);
             self.timeline.set(Track::Memory(Metric::GpuDevice), bytes, at_ns);
         }
+        if self.span.is_open() {
+            self.timeline.samples.add(&self.devices, vendor, at_ns);
+        }
         if let Some(percent) = percent {
             self.timeline.set(Track::Utilisation, percent.into(), at_ns);
         }
+    }
+
+    fn scopes(&mut self) -> impl Iterator<Item = &mut Scope> {
+        self.devices.iter_mut().map(|device| &mut device.scope).chain([&mut self.tree])
+    }
+
+    pub fn set_span(&mut self, span: Span) {
+        self.span = span;
+        self.scopes().for_each(|scope| scope.gauges.set_span(span));
+    }
+
+    pub fn note_levels(&mut self, at_ns: u64) {
+        self.scopes().for_each(|scope| scope.note_levels(at_ns));
+        self.settle(at_ns);
     }
 
     pub fn settle(&mut self, at_ns: u64) {
@@ -177,7 +200,11 @@ impl Totals {
         if !self.tree.settle(at_ns) {
             return;
         }
-        for holders in [&mut self.tensor_holders, &mut self.allocation_holders].into_iter().flatten() {
+        for holders in [&mut self.tensor_holders, &mut self.allocation_holders]
+            .into_iter()
+            .flatten()
+            .filter(|_| self.span.is_open())
+        {
             holders.settle(at_ns);
         }
         for metric in

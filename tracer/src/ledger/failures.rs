@@ -78,6 +78,9 @@ impl Ledger {
             false
         });
         let Some(device) = device.filter(|&device| !self.totals.devices[device].is_excluded) else { return };
+        if !self.totals.span.is_open() {
+            return;
+        }
         let is_same = |entry: &&mut FailureEntry| {
             (entry.pid, entry.device, entry.caller) == (pid, device, caller) && entry.failure == failure
         };
@@ -96,7 +99,7 @@ impl Ledger {
             outcome = Some(gpu.refuse_tensor(thread, refusal, at_ns, totals));
             true
         });
-        let Some((device, driver)) = outcome else { return };
+        let Some((device, driver)) = outcome.filter(|_| self.totals.span.is_open()) else { return };
         // Its attempts are listed where they could not be seen to be PyTorch's, as on a first use.
         if let DriverPart::Refused { bytes } = driver {
             self.failures.listed.retain(|entry| {

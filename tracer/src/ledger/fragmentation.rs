@@ -30,6 +30,8 @@ pub struct History {
     /// The most that tensors held, over time.
     pub trend: Option<Trend>,
     pub last_peak_bytes: u64,
+    /// The window is closed.
+    pub is_paused: bool,
 }
 
 fn fullness(counters: &DeviceCounters) -> (u64, u64) {
@@ -55,6 +57,7 @@ impl History {
 
     fn offer(&mut self, new: Moment) {
         match &mut self.fullest {
+            _ if self.is_paused => {}
             Some(old)
                 if (fullness(&new.counters), new.was_read) <= (fullness(&old.counters), old.was_read) =>
             {
@@ -68,10 +71,15 @@ impl History {
     }
 
     pub fn note_tensors(&mut self, bytes: u64, at_ns: u64) {
-        self.trend.get_or_insert_with(|| Trend::starting_at(at_ns)).spike(bytes, at_ns);
+        if !self.is_paused {
+            self.trend.get_or_insert_with(|| Trend::starting_at(at_ns)).spike(bytes, at_ns);
+        }
     }
 
     pub fn read_blocks(&mut self, blocks: FreeBlocks, at_ns: u64) {
+        if self.is_paused {
+            return;
+        }
         if self
             .fullest_blocks
             .as_ref()

@@ -44,8 +44,36 @@ impl Doubt {
     }
 }
 
+/// The times at which a peak counts.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Span {
+    pub from_ns: u64,
+    pub to_ns: u64,
+}
+
+impl Span {
+    pub const ALWAYS: Self = Self { from_ns: 0, to_ns: u64::MAX };
+    pub const NEVER: Self = Self { from_ns: u64::MAX, to_ns: 0 };
+
+    pub fn is_open(self) -> bool {
+        self.to_ns == u64::MAX
+    }
+
+    /// A peak with no time came before tracing began.
+    pub fn holds(self, at_ns: Option<u64>) -> bool {
+        at_ns.map_or(self == Self::ALWAYS, |at_ns| (self.from_ns..=self.to_ns).contains(&at_ns))
+    }
+}
+
+impl Default for Span {
+    fn default() -> Self {
+        Self::ALWAYS
+    }
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Gauge {
+    pub span: Span,
     pub bytes: Option<u64>,
     pub peak: Option<Peak>,
     pub doubt: Option<Doubt>,
@@ -63,7 +91,9 @@ impl Gauge {
 
     /// Notes a level that was reached, though it may not be the present one.
     pub fn saw(&mut self, peak: Peak) {
-        peak.offer_to(&mut self.peak);
+        if self.span.holds(peak.at_ns) {
+            peak.offer_to(&mut self.peak);
+        }
     }
 
     pub fn peak_bytes(&self) -> u64 {

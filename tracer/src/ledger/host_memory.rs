@@ -2,7 +2,7 @@
 
 use super::{
     Ledger,
-    gauge::{Doubt, Gauge, Peak},
+    gauge::{Doubt, Gauge, Peak, Span},
     timeline::Track,
 };
 use crate::model::{
@@ -47,7 +47,7 @@ impl Ledger {
             if is_attached && process.started_ns <= began_ns && sample.high_water_bytes == first_mark_bytes {
                 let earlier_bytes = &mut self.host_memory.earlier_high_water_bytes;
                 *earlier_bytes = first_mark_bytes.max(*earlier_bytes);
-            } else if !is_probed {
+            } else if !is_probed && tree.span == Span::ALWAYS {
                 let mark = Peak::new(sample.high_water_bytes, at_ns);
                 process.gauges[Metric::HostRss].saw(mark);
                 tree.saw(mark);

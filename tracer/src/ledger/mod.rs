@@ -13,10 +13,12 @@ pub mod make_up;
 pub mod outsiders;
 pub mod phases;
 mod processes;
+pub mod samples;
 pub mod scope;
 pub mod steps;
 pub mod timeline;
 pub mod tree;
+pub mod window;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -59,7 +61,10 @@ pub struct Ledger {
     pub versions: Host,
     pub began_ns: u64,
     pub now_ns: u64,
+    /// False for a recording that was cut short.
+    pub has_ended: bool,
     pub exit_code: Option<u8>,
+    pub window: window::WindowState,
     pub sources: BTreeMap<Source, SourceState>,
     pub lost_events: u64,
     /// Whether the job has had anything to do with each vendor.
@@ -80,12 +85,13 @@ pub struct Ledger {
 
 impl Ledger {
     pub fn apply(&mut self, event: Event) {
+        self.move_window(event.at_ns);
         // Sources are merged as they arrive, so an event may be stamped a little before the last.
         self.now_ns = self.now_ns.max(event.at_ns);
         let at_ns = event.at_ns;
         match event.what {
             What::Began(run) => self.begin(*run, at_ns),
-            What::Ended { exit_code } => self.exit_code = exit_code,
+            What::Ended { exit_code } => (self.has_ended, self.exit_code) = (true, exit_code),
             What::Source { source, problem } => {
                 let state = self.sources.entry(source).or_default();
                 state.has_worked |= problem.is_none();
@@ -134,10 +140,30 @@ impl Ledger {
             (self.totals.tensor_holders, self.totals.allocation_holders) =
                 (Some(Holders::default()), Some(Holders::default()));
         }
-        self.totals.timeline = Timeline::starting_at(at_ns);
+        let after = |elapsed_ns| at_ns.saturating_add(elapsed_ns);
+        self.totals.timeline = Timeline::between(
+            after(self.window.asked.from_ns.unwrap_or(0)),
+            self.window.asked.to_ns.map(after),
+        );
         self.totals.select(run.devices.clone());
         self.phases.steps.cut_on = run.detail.step_on.clone();
         (self.run, self.began_ns) = (Some(run), at_ns);
+    }
+
+    pub fn why_window_is_empty(&self) -> String {
+        let Some(phase) = &self.window.asked.phase else {
+            return format!(
+                "the run lasted {:.1} s, and so ended before --from",
+                crate::model::units::seconds(self.now_ns.saturating_sub(self.began_ns))
+            );
+        };
+        let names: Vec<_> = self.phases.named.iter().take(20).map(|phase| phase.name.as_str()).collect();
+        match names[..] {
+            [] => format!("no range named \"{phase}\" was seen, nor any other; trace the job with --phases"),
+            _ => {
+                format!("no range named \"{phase}\" was seen in the window; the run has {}", names.join(", "))
+            }
+        }
     }
 
     pub fn is_active(&self, source: Source) -> bool {

@@ -2,7 +2,13 @@
 
 use rustc_hash::FxHashMap;
 
-use super::{Ledger, devices::mean, gauge::Peak, scope::Gauges, steps::Steps};
+use super::{
+    Ledger,
+    devices::mean,
+    gauge::{Peak, Span},
+    scope::Gauges,
+    steps::Steps,
+};
 use crate::model::{Pid, ThreadKey, event::RangeKind, figure::Metric};
 
 /// What is followed through each range and step.
@@ -14,6 +20,7 @@ const MAX_NAMES: usize = 4096;
 const OTHER_NAMES: &str = "(other ranges)";
 /// In one process. More than this means ranges that are never ended, and the oldest is dropped.
 const MAX_OPEN: usize = 512;
+const MAX_DRAWN: usize = 16_384;
 /// The driver averages utilisation over as much as this, so a shorter range has none of its own.
 const UTILISATION_WINDOW_NS: u64 = 1_000_000_000;
 
@@ -70,6 +77,15 @@ pub struct Phase {
     pub device_bytes: Samples,
 }
 
+#[derive(Clone, Copy, Debug)]
+pub struct DrawnRange {
+    pub phase: usize,
+    pub pid: Pid,
+    pub thread: ThreadKey,
+    pub began_ns: u64,
+    pub took_ns: u64,
+}
+
 #[derive(Clone, Debug)]
 struct OpenRange {
     phase: usize,
@@ -110,6 +126,11 @@ pub struct Phases {
     positions: FxHashMap<String, usize>,
     processes: FxHashMap<Pid, Ranges>,
     pub steps: Steps,
+    /// Ranges and steps that do not lie wholly inside it are left out.
+    pub span: Span,
+    /// Single ranges, for drawing. Past the limit the shorter half goes.
+    pub drawn: Vec<DrawnRange>,
+    min_drawn_ns: u64,
 }
 
 impl Phases {
@@ -129,19 +150,19 @@ impl Phases {
         self.steps.forget(pid);
     }
 
-    pub fn closed(&self, at_ns: u64) -> Self {
-        let mut phases = self.clone();
+    pub fn closed(&self, span: Span, at_ns: u64) -> Self {
+        let mut phases = Self { span, ..self.clone() };
         let mut pids: Vec<_> = self.processes.keys().copied().collect();
         pids.sort_unstable();
         pids.into_iter().for_each(|pid| phases.close(pid, at_ns));
         phases
     }
 
-    fn position(&mut self, name: String, before: Levels) -> usize {
+    fn position(&mut self, name: String) -> usize {
         let is_known = self.positions.contains_key(&name);
         let name = if is_known || self.named.len() < MAX_NAMES { name } else { OTHER_NAMES.to_owned() };
         *self.positions.entry(name).or_insert_with_key(|name| {
-            self.named.push(Phase { name: name.clone(), before, ..Phase::default() });
+            self.named.push(Phase { name: name.clone(), ..Phase::default() });
             self.named.len() - 1
         })
     }
@@ -154,6 +175,26 @@ impl Phases {
         let is_nested =
             ranges.open.iter().any(|outer| (outer.phase, outer.thread) == (range.phase, range.thread));
         let (phase, took_ns) = (&mut self.named[range.phase], at_ns.saturating_sub(range.began_ns));
+        if !(self.span.holds(Some(at_ns)) && (self.span.holds(Some(range.began_ns)))) {
+            return Some((range.phase, is_nested));
+        }
+        if phase.count == 0 {
+            phase.before = range.before;
+        }
+        if took_ns >= self.min_drawn_ns {
+            self.drawn.push(DrawnRange {
+                phase: range.phase,
+                pid,
+                thread: range.thread,
+                began_ns: range.began_ns,
+                took_ns,
+            });
+        }
+        if self.drawn.len() >= MAX_DRAWN {
+            let mut lengths: Vec<_> = self.drawn.iter().map(|drawn| drawn.took_ns).collect();
+            self.min_drawn_ns = *lengths.select_nth_unstable(MAX_DRAWN / 2).1 + 1;
+            self.drawn.retain(|drawn| drawn.took_ns >= self.min_drawn_ns);
+        }
         phase.count += 1;
         phase.after = ranges.levels;
         merge_peaks(&mut phase.peaks, range.peaks);
@@ -182,6 +223,7 @@ impl Ledger {
         self.with_torch(pid, |_, _, _| false);
         let Some(live) = self.tree.live.get(&pid) else { return };
         let (phases, at_ns) = (&mut self.phases, self.now_ns);
+        phases.span = self.totals.span;
         let (gauges, started_ns) = (&live.process.gauges, live.process.started_ns.max(self.began_ns));
         phases.processes.entry(pid).or_insert_with(|| Ranges {
             levels: levels(gauges),
@@ -202,13 +244,24 @@ impl Ledger {
             (None, Some(position)) => self.end_range(pid, position),
             (None, None) => {}
         }
+        self.count_window_ranges();
+    }
+
+    /// Moves the window, if it is one phase's.
+    pub(super) fn count_window_ranges(&mut self) {
+        if let Some(phase) = self.window.asked.phase.as_ref().and_then(|name| self.phases.positions.get(name))
+        {
+            let open = self.phases.processes.values().flat_map(|ranges| &ranges.open);
+            self.window.open_ranges = open.filter(|range| range.phase == *phase).count();
+            self.move_window(self.now_ns);
+        }
     }
 
     fn begin_range(&mut self, pid: Pid, thread: ThreadKey, kind: RangeKind, name: String) {
         let (device_bytes, _) = self.device_levels(pid);
         let (phases, at_ns) = (&mut self.phases, self.now_ns);
         let before = phases.processes[&pid].levels;
-        let phase = phases.position(name, before);
+        let phase = phases.position(name);
         if phases.processes[&pid].open.len() >= MAX_OPEN {
             phases.end(pid, 0, at_ns);
         }
@@ -236,13 +289,9 @@ impl Ledger {
             && let Some(ranges) = phases.processes.get_mut(&pid)
         {
             let began_ns = std::mem::replace(&mut ranges.step_began_ns, at_ns);
-            phases.steps.add(
-                pid,
-                (began_ns, at_ns),
-                std::mem::take(&mut ranges.step_peaks),
-                ranges.levels,
-                tensors,
-            );
+            let peaks = std::mem::take(&mut ranges.step_peaks);
+            let is_inside = phases.span.holds(Some(began_ns)) && phases.span.holds(Some(at_ns));
+            phases.steps.add(pid, (began_ns, at_ns), peaks, ranges.levels, tensors, is_inside);
         }
     }
 

@@ -98,11 +98,13 @@ impl Ledger {
 
     fn withdraw_gpus(&mut self, pid: Pid) {
         let Some(live) = self.tree.live.get_mut(&pid).filter(|live| !live.gpus.is_empty()) else { return };
+        self.phases.span = self.totals.span;
         self.phases.close(pid, self.now_ns);
         for gpu in std::mem::take(&mut live.gpus) {
             gpu.withdraw(&mut live.process, &mut self.totals, self.now_ns);
         }
         live.process.usage = None;
+        self.count_window_ranges();
     }
 
     fn end_process(&mut self, pid: Pid, at_ns: u64) {

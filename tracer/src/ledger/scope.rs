@@ -3,7 +3,7 @@
 use std::ops::{Index, IndexMut};
 
 use super::{
-    gauge::{Doubt, Gauge, Peak},
+    gauge::{Doubt, Gauge, Peak, Span},
     make_up::MakeUp,
 };
 use crate::model::figure::Metric;
@@ -69,6 +69,26 @@ impl IndexMut<Metric> for Gauges {
 }
 
 impl Gauges {
+    pub fn within(span: Span) -> Self {
+        let mut gauges = Self::default();
+        gauges.set_span(span);
+        gauges
+    }
+
+    pub fn set_span(&mut self, span: Span) {
+        self.0.iter_mut().for_each(|gauge| gauge.span = span);
+    }
+
+    /// Counts the present levels as reached, at the opening of a window.
+    pub fn note_levels(&mut self, at_ns: u64) {
+        for (metric, gauge) in Metric::ALL.into_iter().zip(&mut self.0) {
+            // PyTorch's read zero in a job without it, which must not become a figure.
+            if let Some(bytes) = gauge.bytes.filter(|&bytes| bytes > 0 || metric > Metric::TorchReserved) {
+                gauge.saw(Peak::new(bytes, at_ns));
+            }
+        }
+    }
+
     pub fn doubt(&mut self, metrics: &[Metric], doubt: &Doubt) {
         for &metric in metrics {
             doubt.offer_to(&mut self[metric].doubt);
@@ -121,14 +141,22 @@ impl Scope {
             if let Some(peak @ Peak { bytes: 1.., .. }) = self.gauges[Metric::GpuProcess].peak {
                 self.gauges[Metric::GpuDevice].saw(peak);
             }
-            MakeUp::offer(&mut self.make_up, &self.usage, at_ns);
+            if self.gauges[Metric::GpuProcess].span.is_open() {
+                MakeUp::offer(&mut self.make_up, &self.usage, at_ns);
+            }
         }
         has_changed
     }
 
+    pub fn note_levels(&mut self, at_ns: u64) {
+        self.gauges.note_levels(at_ns);
+        self.has_changed = true;
+    }
+
     pub fn was_used(&self) -> bool {
-        [Metric::GpuProcess, Metric::GpuAllocations, Metric::GpuManaged, Metric::TorchReserved]
-            .iter()
-            .any(|&metric| self.gauges[metric].peak_bytes() > 0)
+        self.usage.charged_bytes > 0
+            || [Metric::GpuProcess, Metric::GpuAllocations, Metric::GpuManaged, Metric::TorchReserved]
+                .iter()
+                .any(|&metric| self.gauges[metric].peak_bytes() > 0)
     }
 }

@@ -46,6 +46,8 @@ pub struct Steps {
     leader: Option<Pid>,
     first: Vec<Step>,
     latest: VecDeque<Step>,
+    /// All that were taken, and those inside the window.
+    pub taken: u64,
     pub count: u64,
     pub highest: Option<Step>,
     pub lowest_peak_bytes: u64,
@@ -76,9 +78,22 @@ impl Steps {
         peaks: Peaks,
         after: Levels,
         tensors: Option<u64>,
+        is_inside_window: bool,
     ) {
-        let mut step =
-            Step { index: self.count, pid, began_ns, ended_ns, peaks, after, tensors, is_new_peak: false };
+        self.taken += 1;
+        if !is_inside_window {
+            return;
+        }
+        let mut step = Step {
+            index: self.taken - 1,
+            pid,
+            began_ns,
+            ended_ns,
+            peaks,
+            after,
+            tensors,
+            is_new_peak: false,
+        };
         let peak_bytes = step.peak_bytes();
         step.is_new_peak = self.highest.as_ref().is_none_or(|highest| peak_bytes > highest.peak_bytes());
         if step.is_new_peak {

@@ -1,5 +1,6 @@
 //! Levels over time, in bounded memory. Thinning keeps each bucket's maximum, so no spike is lost.
 
+use super::samples::DeviceSamples;
 use crate::model::figure::Metric;
 
 /// Values over time, in at most `BUCKETS` buckets whose width doubles as the run goes on.
@@ -51,12 +52,14 @@ pub enum Track {
     Utilisation,
 }
 
-pub type TimelineSeries = Series<4096>;
+pub type TimelineSeries = Series<16_384>;
 
 /// The tree's levels.
 #[derive(Clone, Debug, Default)]
 pub struct Timeline {
     began_ns: u64,
+    ended_ns: Option<u64>,
+    pub samples: DeviceSamples,
     /// One for each metric and then utilisation; none until it has had a value other than zero.
     tracks: [Option<TimelineSeries>; Metric::ALL.len() + 1],
 }
@@ -66,14 +69,32 @@ impl Timeline {
         Self { began_ns, ..Self::default() }
     }
 
+    /// Of what comes before `began_ns`, only the last level counts.
+    pub fn between(began_ns: u64, ended_ns: Option<u64>) -> Self {
+        Self { ended_ns, ..Self::starting_at(began_ns) }
+    }
+
+    /// The stretch that it covers, if the run has reached `now_ns`.
+    pub fn extent(&self, now_ns: u64) -> (u64, u64) {
+        (self.began_ns, now_ns.min(self.ended_ns.unwrap_or(u64::MAX)))
+    }
+
     pub fn set(&mut self, track: Track, level: u64, at_ns: u64) {
-        if let Some(series) = self.series(track, level).filter(|series| series.level != level) {
-            series.set(level, at_ns);
+        let (is_early, is_late) =
+            (at_ns < self.began_ns, self.ended_ns.is_some_and(|ended_ns| at_ns > ended_ns));
+        if let Some(series) = self.series(track, level).filter(|series| series.level != level && !is_late) {
+            if is_early {
+                series.level = level;
+            } else {
+                series.set(level, at_ns);
+            }
         }
     }
 
     pub fn spike(&mut self, track: Track, value: u64, at_ns: u64) {
-        if let Some(series) = self.series(track, value) {
+        if (self.began_ns..=self.ended_ns.unwrap_or(u64::MAX)).contains(&at_ns)
+            && let Some(series) = self.series(track, value)
+        {
             series.spike(value, at_ns);
         }
     }

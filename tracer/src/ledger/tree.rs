@@ -4,6 +4,7 @@ use rustc_hash::FxHashMap;
 
 use super::{
     devices::DeviceId,
+    gauge::Span,
     gpu::GpuProcess,
     scope::{Gauges, Usage},
 };
@@ -56,6 +57,8 @@ pub struct Tree {
     ended_positions: FxHashMap<Pid, usize>,
     pub started: u64,
     pub most_at_once: usize,
+    /// For the gauges of processes yet to start.
+    pub span: Span,
 }
 
 impl Tree {
@@ -69,7 +72,7 @@ impl Tree {
             serial: self.started,
             started_ns: at_ns,
             ended_ns: None,
-            gauges: Gauges::default(),
+            gauges: Gauges::within(self.span),
             usage: None,
             shares: Vec::new(),
             killed_for_memory_ns: None,

@@ -108,6 +108,10 @@ pub struct Run {
     pub root: Option<Pid>,
     /// Indices and UUIDs of the only devices to count; empty for all.
     pub devices: Vec<String>,
+    /// The wall clock at this event.
+    pub began_unix_ns: u64,
+    /// As the job's launcher numbers it.
+    pub rank: Option<u32>,
     /// The job was running already.
     pub is_attached: bool,
     /// How far the kernel's own count of one process's resident memory can be off.

@@ -123,3 +123,15 @@ impl Figure {
         }
     }
 }
+
+impl std::str::FromStr for Metric {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let name = text.trim().to_lowercase().replace('-', "_");
+        let known = Self::ALL.into_iter().find(|metric| metric.name() == name);
+        known.ok_or_else(|| {
+            format!("\"{}\" is no metric; they are {}", text.trim(), Self::ALL.map(Self::name).join(", "))
+        })
+    }
+}

@@ -1,16 +1,27 @@
 //! Prints a report. Nothing here reads a file or a clock.
 
+mod csv;
+mod diff;
 mod document;
+mod folded;
+mod harness;
+mod html;
 mod markdown;
+mod perfetto;
+mod pprof;
 pub mod status;
 mod summary;
 mod text;
 
-use std::path::Path;
+use std::{ffi::OsStr, os::unix::ffi::OsStrExt, path::Path};
 
 use clap::ValueEnum;
+use serde::Serialize;
 
-use crate::{model::units::Unit, report::schema::Report};
+use crate::{
+    model::units::Unit,
+    report::{diff::Diff, schema::Report},
+};
 pub use text::printable;
 
 /// Enough to see the shape of a run, without burying the rest of the report.
@@ -24,15 +35,44 @@ pub enum Format {
     #[value(alias = "md")]
     Markdown,
     Json,
+    Html,
+    Csv,
+    Folded,
+    Perfetto,
+    Pprof,
+    Optimum,
+    Transformers,
 }
 
 impl Format {
-    pub const EXTENSIONS: [(&str, Self); 3] =
-        [(".json", Self::Json), (".md", Self::Markdown), (".txt", Self::Text)];
+    pub const EXTENSIONS: [(&str, Self); 8] = [
+        (".json", Self::Json),
+        (".md", Self::Markdown),
+        (".txt", Self::Text),
+        (".html", Self::Html),
+        (".csv", Self::Csv),
+        (".pftrace", Self::Perfetto),
+        (".pb.gz", Self::Pprof),
+        (".folded", Self::Folded),
+    ];
 
     pub fn of_file(path: &Path) -> Option<Self> {
         let name = path.file_name()?.to_string_lossy().to_lowercase();
         Self::EXTENSIONS.iter().find(|(extension, _)| name.ends_with(extension)).map(|(_, format)| *format)
+    }
+
+    /// Takes the format off an output such as `optimum:memory.json`.
+    pub fn split_off(output: &Path) -> (Option<Self>, &Path) {
+        let bytes = output.as_os_str().as_bytes();
+        let named = bytes.iter().position(|&byte| byte == b':').and_then(|colon| {
+            let format = Self::from_str(str::from_utf8(&bytes[..colon]).ok()?, true).ok()?;
+            Some((Some(format), Path::new(OsStr::from_bytes(&bytes[colon + 1..]))))
+        });
+        named.unwrap_or((None, output))
+    }
+
+    pub fn shows_budgets(self) -> bool {
+        matches!(self, Self::Text | Self::Markdown | Self::Json | Self::Html)
     }
 
     pub fn render(self, report: &Report, unit: Unit) -> Vec<u8> {
@@ -40,12 +80,46 @@ impl Format {
             Self::Text => text::render(&summary::compose(report, unit)).into_bytes(),
             Self::Markdown => markdown::render(&summary::compose(report, unit)).into_bytes(),
             Self::Json => {
-                let report =
-                    Report { timeline: report.timeline.thinned(JSON_TIMELINE_POINTS), ..report.clone() };
-                let mut json = serde_json::to_vec_pretty(&report).expect("a report has only string keys");
-                json.push(b'\n');
-                json
+                json(&Report { timeline: report.timeline.thinned(JSON_TIMELINE_POINTS), ..report.clone() })
             }
+            Self::Html => html::render(report, unit).into_bytes(),
+            Self::Csv => csv::render(report),
+            Self::Folded => folded::render(report).into_bytes(),
+            Self::Perfetto => perfetto::render(report),
+            Self::Pprof => pprof::render(report),
+            Self::Optimum => json(&harness::optimum(report)),
+            Self::Transformers => json(&harness::transformers(report)),
         }
     }
+}
+
+/// The formats of anything that is not a report of one run.
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq, ValueEnum)]
+pub enum PlainFormat {
+    #[default]
+    #[value(alias = "txt")]
+    Text,
+    #[value(alias = "md")]
+    Markdown,
+    Json,
+}
+
+impl PlainFormat {
+    pub fn render_diff(self, diff: &Diff, names: [&str; 2], unit: Unit) -> Vec<u8> {
+        self.render(diff, &diff::compose(diff, names, unit))
+    }
+
+    fn render(self, data: &impl Serialize, blocks: &[document::Block]) -> Vec<u8> {
+        match self {
+            Self::Text => text::render(blocks).into_bytes(),
+            Self::Markdown => markdown::render(blocks).into_bytes(),
+            Self::Json => json(data),
+        }
+    }
+}
+
+fn json(data: &impl Serialize) -> Vec<u8> {
+    let mut json = serde_json::to_vec_pretty(data).expect("there are only string keys");
+    json.push(b'\n');
+    json
 }

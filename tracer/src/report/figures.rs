@@ -91,6 +91,9 @@ impl Figures<'_> {
     /// The quality when nothing went wrong, or why there is no figure.
     fn best_quality(&self, subject: Subject, metric: Metric, gauge: &Gauge) -> Result<Quality, String> {
         let ledger = self.0;
+        if !ledger.window.asked.is_whole() && !ledger.window.has_opened {
+            return Err(ledger.why_window_is_empty());
+        }
         let from = |source, quality| match ledger.sources.get(&source) {
             Some(state) if state.has_worked => Ok(quality),
             state => Err(state
@@ -121,7 +124,12 @@ impl Figures<'_> {
                 (None, Subject::Tree) => Err("the job used no device whose total is known".to_owned()),
                 (None, _) => Err("the driver gives no total for this device".to_owned()),
             }),
-            Metric::HostRss if ledger.is_active(Source::HostMemoryProbe) => Ok(Quality::Approximate),
+            // The kernel keeps one peak for each poll's interval, and a window may cut through that.
+            Metric::HostRss
+                if ledger.is_active(Source::HostMemoryProbe) && ledger.window.asked.is_whole() =>
+            {
+                Ok(Quality::Approximate)
+            }
             Metric::HostRss | Metric::HostPss | Metric::HostUss => {
                 if_read(Quality::Sampled, "it ended before it could be sampled")
             }
@@ -131,6 +139,17 @@ impl Figures<'_> {
     /// About a source that worked, but not throughout.
     fn source_doubt(&self, metric: Metric) -> Option<Doubt> {
         let ledger = self.0;
+        let is_window_over = ledger
+            .window
+            .asked
+            .to_ns
+            .is_some_and(|to_ns| ledger.now_ns.saturating_sub(ledger.began_ns) > to_ns);
+        if !ledger.has_ended && !is_window_over {
+            return Some(Doubt::new(
+                Quality::Partial,
+                "the recording was cut short, so the rest of the run is missing",
+            ));
+        }
         if ledger.lost_events > 0 && metric != Metric::GpuDevice {
             return Some(Doubt::new(Quality::Partial, format!("{} events were lost", ledger.lost_events)));
         }
@@ -153,7 +172,11 @@ impl Figures<'_> {
     fn attach_doubt(&self, subject: Subject, metric: Metric, bytes: u64) -> Option<Doubt> {
         let earlier_bytes = self.0.host_memory.earlier_high_water_bytes;
         let was_higher = earlier_bytes > bytes + self.0.resident_error_bytes() + bytes / 100;
-        (subject == Subject::Tree && metric == Metric::HostRss && was_higher).then(|| {
+        (subject == Subject::Tree
+            && metric == Metric::HostRss
+            && was_higher
+            && self.0.window.asked.is_whole())
+        .then(|| {
             let reason = format!(
                 "before the attach, one process alone had reached {}",
                 Unit::Auto.format(earlier_bytes)

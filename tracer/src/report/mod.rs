@@ -1,9 +1,12 @@
 //! Draws a report from a ledger.
 
+pub mod budget;
 mod causes;
+pub mod diff;
 mod figures;
 mod findings;
 mod holders;
+pub mod hosts;
 mod phases;
 pub mod schema;
 
@@ -16,6 +19,7 @@ use crate::{
     model::{
         figure::{Metric, Quality},
         host::Host,
+        units::seconds,
     },
 };
 use figures::{Figures, Subject};
@@ -52,9 +56,10 @@ impl Report {
         let oom_kills = oom_kills.collect();
         let memory_limit_bytes = processes.first().and_then(|root| root.memory_limit_bytes);
         let holders = figures.holders(&totals, &tree.peak);
-        let marked = ledger.phases.closed(ledger.now_ns);
+        let marked = ledger.phases.closed(ledger.totals.span, ledger.now_ns);
         let ranges = Ranges { figures: &figures, tree_peaks: &tree.peak };
-        let phases = marked.named.iter().map(|phase| ranges.phase(phase)).collect();
+        let phases =
+            marked.named.iter().filter(|phase| phase.count > 0).map(|phase| ranges.phase(phase)).collect();
         let steps = marked.steps.listed().map(|step| ranges.step(step)).collect();
         let outsiders = ledger.outsiders.seen.iter().filter(|(_, outsider)| outsider.gained_bytes > 0);
         let coverage = Coverage {
@@ -78,6 +83,7 @@ impl Report {
             Process {
                 pid: process.pid,
                 ppid: process.parent,
+                part: None,
                 name,
                 script,
                 running: process.ended_ns.is_none(),
@@ -111,7 +117,23 @@ impl Report {
             phases,
             steps,
             step_summary: phases::step_summary(&marked.steps),
-            timeline: phases::timeline(&totals.timeline, ledger.now_ns, &tree.peak),
+            timeline: schema::Timeline {
+                ranges: phases::drawn_ranges(&marked, &figures),
+                samples: phases::samples(&totals, &figures),
+                ..phases::timeline(&totals.timeline, (ledger.began_ns, ledger.now_ns), &tree.peak)
+            },
+            unix_seconds: ledger.run.as_ref().map_or(0.0, |run| seconds(run.began_unix_ns)),
+            rank: ledger.run.as_ref().and_then(|run| run.rank),
+            cut_short: !ledger.has_ended,
+            window: Some(&ledger.window.asked).filter(|window| !window.is_whole()).map(|window| {
+                schema::Window {
+                    from_seconds: window.from_ns.map(seconds),
+                    to_seconds: window.to_ns.map(seconds),
+                    phase: window.phase.clone(),
+                }
+            }),
+            budgets: Vec::new(),
+            parts: Vec::new(),
             seconds: figures.seconds(ledger.now_ns),
             exit_code: ledger.exit_code,
             attached: ledger.is_attached(),

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 
 use super::{
     figures::Figures,
-    schema::{DeviceMemory, Peaks, Phase, Step, StepSummary, Timeline, Utilisation},
+    schema::{DeviceMemory, Peaks, Phase, Range, Sample, Step, StepSummary, Timeline, Utilisation},
 };
 use crate::{
     ledger::{
+        devices::Totals,
         phases::{self, FOLLOWED},
         steps::{self, Steps},
         timeline::{self, Track},
@@ -104,8 +105,15 @@ pub fn step_summary(steps: &Steps) -> Option<StepSummary> {
     })
 }
 
-pub fn timeline(timeline: &timeline::Timeline, now_ns: u64, tree_peaks: &Peaks) -> Timeline {
-    let mut described = Timeline::default();
+/// `extent` is when the run began, and the present.
+pub fn timeline(
+    timeline: &timeline::Timeline,
+    (began_ns, now_ns): (u64, u64),
+    tree_peaks: &Peaks,
+) -> Timeline {
+    let (from_ns, now_ns) = timeline.extent(now_ns);
+    let mut described =
+        Timeline { start_seconds: seconds(from_ns.saturating_sub(began_ns)), ..Timeline::default() };
     for metric in Metric::ALL.into_iter().filter(|metric| tree_peaks[metric].bytes.is_some()) {
         if let Some(series) = timeline.until(Track::Memory(metric), now_ns) {
             described.interval_seconds = seconds(series.bucket_ns);
@@ -123,4 +131,41 @@ pub fn missing_steps(ledger: &crate::ledger::Ledger) -> Option<String> {
     Some(format!(
         "no range named \"{name}\" ended, so there are no steps; --step-on takes a name from the table of phases"
     ))
+}
+
+/// The single ranges, with each phase's position among those that are listed.
+pub fn drawn_ranges(marked: &phases::Phases, figures: &Figures<'_>) -> Vec<Range> {
+    let listed: Vec<usize> = marked
+        .named
+        .iter()
+        .scan(0, |count, phase| Some(std::mem::replace(count, *count + usize::from(phase.count > 0))))
+        .collect();
+    let mut drawn = marked.drawn.clone();
+    drawn.sort_by_key(|range| (range.began_ns, std::cmp::Reverse(range.took_ns)));
+    let describe = |range: phases::DrawnRange| Range {
+        phase: listed[range.phase],
+        pid: range.pid,
+        thread: range.thread,
+        at_seconds: figures.seconds(range.began_ns),
+        seconds: seconds(range.took_ns),
+    };
+    drawn.into_iter().map(describe).collect()
+}
+
+pub fn samples(totals: &Totals, figures: &Figures<'_>) -> Vec<Sample> {
+    let sampled = totals
+        .timeline
+        .samples
+        .0
+        .iter()
+        .zip(&totals.devices)
+        .filter(|(samples, device)| !samples.kept.is_empty() && !device.is_excluded);
+    let most_used =
+        sampled.rev().max_by_key(|(_, device)| device.scope.gauges[Metric::GpuProcess].peak_bytes());
+    let describe = |sample: &crate::ledger::samples::Sample| Sample {
+        at_seconds: figures.seconds(sample.at_ns),
+        used_bytes: sample.used_bytes,
+        utilisation_percent: sample.utilisation_percent,
+    };
+    most_used.into_iter().flat_map(|(samples, _)| &samples.kept).map(describe).collect()
 }

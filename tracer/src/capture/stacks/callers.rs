@@ -11,6 +11,9 @@ use crate::model::{
     stack::{Caller, SampleId},
 };
 
+/// In one process. A job that keeps compiling code has ever new keys for the same stacks.
+const MAX_KEYS: usize = 1 << 20;
+
 pub struct Callers {
     numbers: Arc<StackNumbers>,
     assembler: Assembler,
@@ -36,7 +39,10 @@ impl Callers {
     pub fn accept_python(&mut self, pid: Pid, record: &[u8]) -> Option<What> {
         let (key, stack) = self.assembler.accept(pid, record)?;
         let (id, definition) = self.numbers.number(stack)?;
-        self.keys.entry(pid).or_default().insert(key, Caller::Python(id));
+        let keys = self.keys.entry(pid).or_default();
+        if keys.len() < MAX_KEYS {
+            keys.insert(key, Caller::Python(id));
+        }
         definition
     }
 

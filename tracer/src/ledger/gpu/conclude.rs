@@ -5,7 +5,7 @@ use crate::{
     ledger::{
         devices::{Totals, UNKNOWN_DEVICE},
         fragmentation::AllocatorSummary,
-        gauge::Doubt,
+        gauge::{Doubt, Span},
         scope::Gauges,
         tree::Process,
     },
@@ -39,7 +39,19 @@ impl GpuProcess {
                 (Metric::TorchAllocated, allocator.allocated_peak),
                 (Metric::TorchReserved, allocator.reserved_peak),
             ] {
-                let Some(peak) = peak else { continue };
+                // PyTorch's own peak covers the whole run, and says nothing of a window.
+                let Some(peak) = peak.filter(|_| totals.span == Span::ALWAYS) else {
+                    let doubt = Doubt::new(
+                        Quality::Sampled,
+                        "within a window only readings count; with --phases or --stacks every tensor does",
+                    );
+                    for gauge in
+                        totals.enclosing(own, allocator.device, metric).into_iter().filter(|_| !is_traced)
+                    {
+                        doubt.offer_to(&mut gauge.doubt);
+                    }
+                    continue;
+                };
                 for gauge in totals.enclosing(own, allocator.device, metric) {
                     // PyTorch's own record of a peak is the first sight of it.
                     if gauge.peak_bytes() == peak.bytes && gauge.sum_of_peaks_bytes == 0 && !is_traced {

@@ -85,6 +85,7 @@ impl GpuProcess {
         allocator.history.is_expandable |= has_grown && self.torch.grew_virtually;
         Peak::new(latest.allocated.bytes, at_ns).offer_to(&mut allocator.allocated_peak);
         Peak::new(latest.reserved.bytes, at_ns).offer_to(&mut allocator.reserved_peak);
+        allocator.history.is_paused = !totals.span.is_open();
         allocator.history.infer(latest, latest.allocated.bytes, at_ns);
         self.tensors.changed_ns = at_ns;
         position

@@ -6,7 +6,7 @@ use crate::{
         contexts::Place,
         devices::{DeviceId, Totals, UNKNOWN_DEVICE},
         fragmentation::History,
-        gauge::Peak,
+        gauge::{Peak, Span},
         scope::Usage,
         timeline::Track,
     },
@@ -32,6 +32,7 @@ pub struct Allocator {
     /// What other libraries held when it was last read at rest.
     others_bytes: i64,
     pub is_stale: bool,
+    read_ns: u64,
 }
 
 impl Allocator {
@@ -117,7 +118,18 @@ impl GpuProcess {
             // A peak that has moved was reached since the last reading.
             let new_peak_bytes = Some(counters.allocated.peak_bytes)
                 .filter(|&bytes| peak_at_ns.is_some() && bytes != allocator.history.last_peak_bytes);
+            let last_read_ns = std::mem::replace(&mut allocator.read_ns, at_ns);
+            let device = allocator.device;
+            allocator.history.is_paused = !totals.span.is_open();
             allocator.history.read(counters, new_peak_bytes, at_ns);
+            // In a window, a peak counts if both of the readings that it lies between are inside.
+            if let Some(bytes) = new_peak_bytes
+                .filter(|_| totals.span != Span::ALWAYS && totals.span.holds(Some(last_read_ns)))
+            {
+                for scope in [&mut totals.devices[device].scope, &mut totals.tree] {
+                    scope.gauges[Metric::TorchAllocated].saw(Peak::new(bytes, at_ns));
+                }
+            }
             totals.timeline.spike(Track::Memory(Metric::TorchAllocated), new_peak_bytes.unwrap_or(0), at_ns);
             if counters.consistency != Consistency::Torn && is_current {
                 has_explained_free |= self.infer_untraced(counters, is_first, totals);
@@ -169,6 +181,7 @@ impl GpuProcess {
             history: History::default(),
             others_bytes: 0,
             is_stale: true,
+            read_ns: 0,
         });
         // An allocator is placed through the accounts on its ordinal, so there must be one.
         self.account(Place::Untraced(ordinal), totals);

@@ -6,7 +6,7 @@ use super::{Summary, tables::section, time};
 use crate::{
     model::figure::Metric,
     render::document::{Block, Column},
-    report::schema::{Holder, HolderOrigin, describe_frame, own_frame},
+    report::schema::Holder,
 };
 
 const MOST_HOLDERS: usize = 10;
@@ -16,23 +16,6 @@ const MOST_CACHES: usize = 8;
 const SPARKLINE_WIDTH: usize = 60;
 /// A shorter run has too few polls to draw.
 const MIN_SPARKLINE_SECONDS: f64 = 2.0;
-
-/// Where a holder's memory was taken, in a few words.
-pub fn holder_label(holder: &Holder) -> String {
-    // The first native frame is the driver's own function.
-    let frame = own_frame(&holder.stack).or(holder
-        .native_stack
-        .iter()
-        .skip(1)
-        .find(|frame| !frame.file.contains("libcuda")));
-    match (frame, holder.origin) {
-        (Some(frame), _) => describe_frame(frame),
-        (None, HolderOrigin::Backward) => "(backward pass)".to_owned(),
-        (None, HolderOrigin::BeforeAttach) => "(from before the attach)".to_owned(),
-        (None, HolderOrigin::Native) => "(threads with no Python frames)".to_owned(),
-        (None, _) => "(stack not kept)".to_owned(),
-    }
-}
 
 impl Summary<'_> {
     pub fn cache(&self) -> Vec<Block> {
@@ -96,7 +79,10 @@ impl Summary<'_> {
         let rows = lines.iter().flatten().map(|(metric, values)| {
             vec![
                 metric.name().to_owned(),
-                values.iter().map(|bytes| BARS[(bytes * 8).div_ceil(*top_bytes) as usize]).collect(),
+                values
+                    .iter()
+                    .map(|bytes| BARS[(u128::from(*bytes) * 8).div_ceil((*top_bytes).max(1).into()) as usize])
+                    .collect(),
             ]
         });
         section(
@@ -124,7 +110,7 @@ impl Summary<'_> {
     fn holder_table(&self, heading: &str, holders: &[Holder], most_rows: usize) -> Vec<Block> {
         let mut lines = std::collections::BTreeMap::<String, (u64, Option<u64>, Option<u64>)>::new();
         for holder in holders {
-            let (bytes, count, largest_bytes) = lines.entry(holder_label(holder)).or_default();
+            let (bytes, count, largest_bytes) = lines.entry(holder.label()).or_default();
             *bytes += holder.bytes;
             *count = holder.count.map(|more| more + count.unwrap_or(0));
             *largest_bytes = holder.sizes.first().map(|size| size.bytes).max(*largest_bytes);
@@ -153,12 +139,8 @@ impl Summary<'_> {
     }
 
     pub fn phases(&self) -> Vec<Block> {
-        let has_torch = self.report.tree.peak[&Metric::TorchAllocated].bytes.is_some();
-        let (inner, outer) = if has_torch {
-            (Metric::TorchAllocated, Metric::TorchReserved)
-        } else {
-            (Metric::GpuAllocations, Metric::GpuProcess)
-        };
+        let inner = self.report.leading_metric();
+        let outer = if inner == Metric::TorchAllocated { Metric::TorchReserved } else { Metric::GpuProcess };
         let columns = vec![
             Column::text("Phase"),
             Column::number("Count"),

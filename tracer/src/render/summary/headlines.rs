@@ -14,13 +14,24 @@ impl Summary<'_> {
             (Some(pid), _) => report
                 .process(pid)
                 .map_or(format!("pid {pid}"), |root| format!("{} (pid {pid})", process_name(root))),
+            (None, _) if !report.parts.is_empty() => format!("a job of {} parts", report.parts.len()),
             (None, cgroup) => format!("cgroup {}", cgroup.as_ref().map_or("", |cgroup| &cgroup.path)),
         };
         let duration = time(report.seconds);
-        Block::Title(match report.exit_code {
-            Some(code) => format!("{job} exited with status {code} after {duration}"),
-            None => format!("{job} was traced for {duration}"),
-        })
+        let outcome = match report.exit_code {
+            _ if report.cut_short => {
+                format!("was recorded for {duration}, and there the recording is cut short")
+            }
+            Some(code) => format!("exited with status {code} after {duration}"),
+            None => format!("was traced for {duration}"),
+        };
+        let window = report.window.iter().flat_map(|window| {
+            let phase = window.phase.as_ref().map(|phase| format!(" in phase \"{phase}\""));
+            let bounds = [("from", window.from_seconds), ("to", window.to_seconds)]
+                .map(|(word, seconds)| Some(format!(" {word} {}", time(seconds?))));
+            [Some("; peaks".to_owned()), phase].into_iter().chain(bounds).flatten()
+        });
+        Block::Title(format!("{job} {outcome}{}", window.collect::<String>()))
     }
 
     pub fn headlines(&self) -> Block {

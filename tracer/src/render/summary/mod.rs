@@ -4,6 +4,9 @@ mod detail;
 mod headlines;
 mod remarks;
 mod tables;
+mod verdicts;
+
+pub use tables::section;
 
 use super::document::Block;
 use crate::{
@@ -14,9 +17,11 @@ use crate::{
 pub fn compose(report: &Report, unit: Unit) -> Vec<Block> {
     let summary = Summary { report, unit };
     let mut blocks = vec![summary.title(), summary.headlines()];
+    blocks.extend(summary.budgets());
     blocks.extend(summary.findings());
     blocks.extend(summary.warnings());
     blocks.extend(summary.peaks());
+    blocks.extend(summary.job_parts());
     blocks.extend(summary.failures());
     blocks.extend(summary.holders());
     blocks.extend(summary.phases());

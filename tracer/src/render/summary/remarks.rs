@@ -54,7 +54,11 @@ impl Summary<'_> {
     }
 
     fn survivors(&self) -> Option<String> {
-        let running = self.report.processes.iter().filter(|process| process.running && !self.report.attached);
+        let running = self
+            .report
+            .processes
+            .iter()
+            .filter(|process| process.running && !self.report.attached && !self.report.cut_short);
         let names: Vec<_> =
             running.map(|process| format!("{} (pid {})", process_name(process), process.pid)).collect();
         (!names.is_empty()).then(|| format!("Still running, and no longer traced: {}.", list(names)))

@@ -33,7 +33,9 @@ impl Summary<'_> {
         let shown = self.report.tree.peak.iter().filter(|(_, figure)| figure.bytes > Some(0));
         let rows: Vec<_> = shown
             .map(|(metric, figure)| {
-                let when = figure.at_seconds.map_or("earlier".to_owned(), time);
+                let when = figure
+                    .at_seconds
+                    .map_or(if self.report.attached { "earlier" } else { "-" }.to_owned(), time);
                 vec![
                     metric.name().to_owned(),
                     self.size(figure.bytes),

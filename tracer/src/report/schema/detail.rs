@@ -116,6 +116,29 @@ pub struct Timeline {
     pub interval_seconds: f64,
     pub bytes: BTreeMap<Metric, Vec<u64>>,
     pub utilisation_percent: Vec<u64>,
+    /// Single ranges in order of starting: all of them, or the longest.
+    pub ranges: Vec<Range>,
+    /// The driver's own readings of the device that the job used most.
+    pub samples: Vec<Sample>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
+pub struct Range {
+    /// Its position in `phases`.
+    pub phase: usize,
+    pub pid: Pid,
+    /// Tells threads apart, and is not an id that any tool shows.
+    pub thread: u32,
+    pub at_seconds: f64,
+    pub seconds: f64,
+}
+
+/// In a long run it stands for several readings, and has their highest figures.
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
+pub struct Sample {
+    pub at_seconds: f64,
+    pub used_bytes: u64,
+    pub utilisation_percent: u32,
 }
 
 impl Timeline {
@@ -125,7 +148,19 @@ impl Timeline {
         let thin = |values: &Vec<u64>| {
             values.chunks(factor).filter_map(|chunk| chunk.iter().max().copied()).collect()
         };
+        let mut ranges = self.ranges.clone();
+        ranges.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
+        ranges.truncate(most);
+        ranges.sort_by(|a, b| a.at_seconds.total_cmp(&b.at_seconds));
+        let highest = |a: Sample, b: Sample| Sample {
+            at_seconds: a.at_seconds,
+            used_bytes: a.used_bytes.max(b.used_bytes),
+            utilisation_percent: a.utilisation_percent.max(b.utilisation_percent),
+        };
+        let samples = self.samples.chunks(self.samples.len().div_ceil(most).max(1));
         Self {
+            ranges,
+            samples: samples.filter_map(|chunk| chunk.iter().copied().reduce(highest)).collect(),
             start_seconds: self.start_seconds,
             interval_seconds: self.interval_seconds * factor as f64,
             bytes: self.bytes.iter().map(|(&metric, values)| (metric, thin(values))).collect(),
@@ -154,5 +189,24 @@ pub fn describe_frame(frame: &Frame) -> String {
     match frame.line {
         Some(line) => format!("{file}:{line} in {}", frame.function),
         None => format!("{} in {file}", frame.function),
+    }
+}
+
+impl Holder {
+    /// Where its memory was taken, in a few words.
+    pub fn label(&self) -> String {
+        // The first native frame is the driver's own function.
+        let frame = own_frame(&self.stack).or(self
+            .native_stack
+            .iter()
+            .skip(1)
+            .find(|frame| !frame.file.contains("libcuda")));
+        match (frame, self.origin) {
+            (Some(frame), _) => describe_frame(frame),
+            (None, HolderOrigin::Backward) => "(backward pass)".to_owned(),
+            (None, HolderOrigin::BeforeAttach) => "(from before the attach)".to_owned(),
+            (None, HolderOrigin::Native) => "(threads with no Python frames)".to_owned(),
+            (None, _) => "(stack not kept)".to_owned(),
+        }
     }
 }

@@ -2,6 +2,7 @@
 
 mod causes;
 mod detail;
+mod gate;
 
 use std::collections::BTreeMap;
 
@@ -16,6 +17,7 @@ use crate::model::{
 
 pub use causes::*;
 pub use detail::*;
+pub use gate::*;
 
 /// Raised only by a change that would break a reader. New fields may appear at any time.
 pub const FORMAT: u32 = 1;
@@ -35,6 +37,17 @@ pub struct Report {
     pub exit_code: Option<u8>,
     /// The job was running before tracing began.
     pub attached: bool,
+    /// When tracing began, in seconds since 1970.
+    pub unix_seconds: f64,
+    /// As the job's launcher numbers it.
+    pub rank: Option<u32>,
+    /// The recording stops before the run did.
+    pub cut_short: bool,
+    /// What the peaks were narrowed to, if anything.
+    pub window: Option<Window>,
+    pub budgets: Vec<BudgetCheck>,
+    /// For a report made of several recordings, each one's own peaks.
+    pub parts: Vec<Part>,
     pub findings: Vec<Finding>,
     pub host: Host,
     pub tree: Tree,
@@ -127,6 +140,8 @@ pub struct Utilisation {
 pub struct Process {
     pub pid: Pid,
     pub ppid: Pid,
+    /// Its position in `parts`, where there are any.
+    pub part: Option<usize>,
     pub name: String,
     /// The script or module that Python runs. No other argument is kept.
     pub script: Option<String>,
@@ -190,6 +205,56 @@ impl Device {
 }
 
 impl Report {
+    /// Refuses a report that lacks a figure which every real one has.
+    pub fn from_json(json: &str) -> anyhow::Result<Self> {
+        #[derive(Deserialize)]
+        struct Version {
+            format: u32,
+        }
+        let not_ours = |error| {
+            anyhow::anyhow!(
+                "it is neither a recording nor a whole JSON report ({error}); make one with `-o run.gputrace`"
+            )
+        };
+        let Version { format } = serde_json::from_str(json).map_err(not_ours)?;
+        anyhow::ensure!(
+            format <= FORMAT,
+            "it is in format {format}, and this gputrace reads up to {FORMAT}; use a newer gputrace"
+        );
+        let report: Self = serde_json::from_str(json).map_err(not_ours)?;
+        let has = |peaks: &Peaks, wanted: fn(Metric) -> bool| {
+            Metric::ALL.into_iter().all(|metric| !wanted(metric) || peaks.contains_key(&metric))
+        };
+        let is_whole = report
+            .parts
+            .iter()
+            .map(|part| &part.peak)
+            .chain([&report.tree.peak])
+            .all(|peaks| has(peaks, |_| true))
+            && report.devices.iter().all(|device| has(&device.peak, Metric::is_per_device))
+            && report
+                .processes
+                .iter()
+                .all(|process| has(&process.peak, |metric| metric != Metric::GpuDevice))
+            && report
+                .phases
+                .iter()
+                .map(|phase| &phase.peak)
+                .chain(report.steps.iter().map(|step| &step.peak))
+                .all(|peaks| has(peaks, |metric| metric < Metric::GpuDevice));
+        anyhow::ensure!(is_whole, "some of its metrics are missing; use the report as gputrace wrote it");
+        Ok(report)
+    }
+
+    /// Tensors, or for a job without them the driver's allocations.
+    pub fn leading_metric(&self) -> Metric {
+        if self.tree.peak[&Metric::TorchAllocated].bytes.is_some() {
+            Metric::TorchAllocated
+        } else {
+            Metric::GpuAllocations
+        }
+    }
+
     pub fn process(&self, pid: Pid) -> Option<&Process> {
         self.processes.iter().find(|process| process.pid == pid)
     }

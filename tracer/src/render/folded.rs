@@ -1,0 +1,5 @@
+use crate::report::schema::Report;
+
+pub fn render(_: &Report) -> String {
+    String::new()
+}

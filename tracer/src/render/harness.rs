@@ -1,0 +1,5 @@
+use crate::report::schema::Report;
+
+pub fn optimum(_: &Report) {}
+
+pub fn transformers(_: &Report) {}
