@@ -1,7 +1,7 @@
 //! Provisions everything ahead of time, and prints where it is for use in a shell.
 
 use anyhow::Result;
-use testbed::{RealDriver, RealRuntime, Simulator, Torch, Workloads, find_program};
+use testbed::{Interpreter, RealDriver, RealRuntime, Simulator, Torch, Workloads, find_program};
 
 fn main() -> Result<()> {
     println!("{:#?}", Workloads::build()?);
@@ -14,6 +14,9 @@ fn main() -> Result<()> {
     println!("{:?}", Workloads::scripted_with_real_runtime(&runtime)?);
     if find_program("micromamba").is_some() {
         println!("{:#?}", RealDriver::install()?);
+        for minor_version in Interpreter::SUPPORTED {
+            println!("{:#?}", Interpreter::install(minor_version)?);
+        }
     }
     Ok(())
 }

@@ -4,6 +4,7 @@
 
 mod cache;
 mod gpu;
+mod interpreter;
 mod nvidia;
 mod product;
 mod python;
@@ -15,6 +16,7 @@ mod workloads;
 
 pub use cache::cache_directory;
 pub use gpu::Gpu;
+pub use interpreter::Interpreter;
 pub use nvidia::{RealDriver, RealRuntime};
 pub use product::gputrace_binary;
 pub use simulator::Simulator;

@@ -9,8 +9,8 @@ pub const MAX_FRAMES: usize = 64;
 /// Of a longer name or path, the end is kept.
 pub const NAME_BYTES: usize = 256;
 pub const FILE_BYTES: usize = 1024;
-/// A line table goes in the smallest of these that holds it, or is cut to the largest.
-pub const LINE_TABLE_BYTES: [usize; 3] = [512, 4 << 10, 32 << 10];
+/// Of a longer line table, the start is kept.
+pub const LINE_TABLE_BYTES: usize = (32 << 10) - 1;
 
 /// Values of a frame's `owner`, from 3.11 on. The last and any above it mark the interpreter's
 /// own frames, which run none of the job's code.
@@ -114,7 +114,6 @@ pub struct Interpreter {
 #[repr(u64)]
 pub enum Part {
     Code,
-    LineTable,
     Stack,
 }
 
@@ -135,9 +134,10 @@ impl StringState {
         self.0 >> 5 & 1 != 0
     }
 
+    /// All ones for ASCII, whose characters start earlier, and otherwise zero.
     #[inline(always)]
-    pub fn is_ascii(self) -> bool {
-        self.0 >> 6 & 1 != 0
+    pub fn ascii_mask(self) -> u64 {
+        u64::from(self.0 >> 6 & 1).wrapping_neg()
     }
 }
 
@@ -152,7 +152,7 @@ pub struct Text<const BYTES: usize> {
     pub end: [u8; BYTES],
 }
 
-/// A code object. Its [`LineTable`] follows, and both come before any stack that names it.
+/// A code object, which comes before any stack that names it. Its line table ends the record.
 #[derive(Clone, Copy, Debug, FromBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Code {
@@ -167,20 +167,10 @@ pub struct Code {
     pub first_line: i32,
     /// The instructions before this one only set up the frame.
     pub first_traceable: i32,
+    /// Negative if the line table could not be read.
+    pub line_table_status: i64,
     pub name: Text<NAME_BYTES>,
     pub file: Text<FILE_BYTES>,
-}
-
-/// It is followed by one of [`LINE_TABLE_BYTES`].
-#[derive(Clone, Copy, Debug, FromBytes, Immutable, KnownLayout)]
-#[repr(C)]
-pub struct LineTable {
-    pub header: Header,
-    pub part: u64,
-    pub id: u64,
-    pub copied_bytes: u32,
-    /// Negative if the table could not be read.
-    pub status: i32,
 }
 
 #[derive(Clone, Copy, Debug, FromBytes, Immutable, KnownLayout)]

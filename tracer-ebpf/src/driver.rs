@@ -124,25 +124,40 @@ fn call_entered(context: ProbeContext) -> u32 {
     0
 }
 
+/// The stack is taken between two functions, so that one state reaches it and it is verified once.
 #[uretprobe]
 fn call_returned(context: RetProbeContext) -> u32 {
     let Some(thread) = entry(&THREADS, &current_tid()) else { return 0 };
-    let is_runtime = decode(cookie(&context)).has(CallCookie::RUNTIME);
+    let python_stack = if wants_stack(&context, thread) { python_stack::capture(thread.pid) } else { 0 };
+    report_return(&context, thread, python_stack);
+    0
+}
+
+/// The call that is returning, unless it is one made inside another.
+#[inline(always)]
+fn returning<'a>(context: &RetProbeContext, thread: &'a mut Thread) -> Option<&'a mut Pending> {
+    let is_runtime = decode(cookie(context)).has(CallCookie::RUNTIME);
     let pending = if is_runtime { &mut thread.in_runtime } else { &mut thread.in_driver };
     let (_, stack) = position(context.regs);
-    if pending.stack == 0 || stack < pending.stack {
-        return 0;
-    }
+    (pending.stack != 0 && stack >= pending.stack).then_some(pending)
+}
+
+#[inline(never)]
+fn wants_stack(context: &RetProbeContext, thread: &mut Thread) -> bool {
+    returning(context, thread).is_some_and(|pending| decode(pending.cookie).has(CallCookie::GROWS))
+        && (context.ret::<u64>() as i32 == OUT_OF_MEMORY || WANTS_STACKS.load() != 0)
+}
+
+#[inline(never)]
+fn report_return(context: &RetProbeContext, thread: &mut Thread, python_stack: u64) {
+    let pid = thread.pid;
+    let Some(pending) = returning(context, thread) else { return };
     pending.stack = 0;
+    let cookie = decode(pending.cookie);
     // The runtime call in which the driver was first seen has just been counted there.
-    if !(is_runtime && uses_driver()) {
-        let (cookie, status) = (decode(pending.cookie), context.ret::<u64>() as i32);
-        let wants_stack =
-            cookie.has(CallCookie::GROWS) && (status == OUT_OF_MEMORY || WANTS_STACKS.load() != 0);
-        let python_stack = if wants_stack { python_stack::capture(thread.pid) } else { 0 };
-        report(thread.pid, pending, cookie, status, python_stack);
+    if !(cookie.has(CallCookie::RUNTIME) && uses_driver()) {
+        report(pid, pending, cookie, context.ret::<u64>() as i32, python_stack);
     }
-    0
 }
 
 #[inline(always)]

@@ -3,7 +3,7 @@
 //! No program writes to a job's memory, signals it or makes it wait.
 #![no_std]
 #![no_main]
-#![feature(core_intrinsics)]
+#![feature(asm_experimental_arch, core_intrinsics)]
 #![expect(internal_features, reason = "the BPF target has no other atomic read-modify-write")]
 
 mod driver;

@@ -1,8 +1,10 @@
 //! Gives the current thread's Python stack a key, and sends the stack when the key is new.
 //!
-//! Linux 5.15 verifies every turn of a loop. So each loop has a function of its own and keeps its
-//! results in a map, which leaves the verifier one state to go on from wherever the loop ended.
+//! Older kernels verify every turn of a loop, and much of a turn again for each branch in it. So
+//! loops branch as little as they can, and each has a function of its own and keeps its results in
+//! a map, which leaves the verifier one state to go on from wherever the loop ended.
 
+mod branchless;
 mod code;
 mod walk;
 mod window;
@@ -23,29 +25,38 @@ use crate::{
     ring::Record,
     shared::{WANTS_STACKS, entry},
 };
-use window::Window;
+use window::{Stretch, Window};
 
 /// Stands for a stack that could not be taken. No record ever defines it.
 const LOST: u64 = 1;
 
-/// A stack is recognised by its addresses, but before 3.12 new code can have every address of code
-/// that was freed. So its contents are checked too: on each early use, and then now and again.
+/// A stack is recognised by its addresses, but new code can take the address of code that was freed.
+/// So its contents are checked too: on each early use, and then now and again.
 const CHECKED_USES: u32 = 16;
-const USES_BETWEEN_CHECKS: u32 = 64;
+const USES_BETWEEN_CHECKS: u32 = 128;
+const TIME_BETWEEN_CHECKS_NS: u64 = 1_000_000_000;
 
 /// Keyed by pid and filled by the loader.
 #[map]
 static PYTHON_INTERPRETERS: HashMap<u32, Interpreter> = HashMap::with_max_entries(4096, BPF_F_NO_PREALLOC);
 
 /// A thread's own room to work in. A CPU's would not do, since a uprobe can be preempted.
+#[repr(C)]
 struct Thread {
+    /// Not last, since the verifier allows for offsets a little past its end.
+    stretch: Stretch,
     /// The register that leads to its thread-local storage.
     pointer: u64,
-    /// Where its `PyThreadState` was last found.
+    /// Where its `PyThreadState` was last found, and the head of the list that led there.
+    list: u64,
     state: u64,
+    /// The address of its innermost frame, or zero.
+    frame: u64,
+    /// Of the addresses in its stack.
     hash: u64,
+    /// Of those and the contents.
+    key: u64,
     window: Window,
-    code: code::Contents,
     frames: Frames,
 }
 
@@ -59,6 +70,7 @@ static PYTHON_BLANK: Array<Thread> = Array::with_max_entries(1, 0);
 
 struct SentStack {
     key: u64,
+    checked_ns: u64,
     uses: u32,
     /// Non-zero once other code was seen at the same addresses.
     is_changeable: u32,
@@ -78,11 +90,15 @@ pub fn capture(pid: u32) -> u64 {
     }
     if let Some(sent) = sent_stack(thread) {
         sent.uses = sent.uses.wrapping_add(1);
-        let is_due = sent.uses < CHECKED_USES || sent.uses % USES_BETWEEN_CHECKS == 0;
+        let at_ns = now_ns();
+        let is_due = sent.uses < CHECKED_USES
+            || sent.uses % USES_BETWEEN_CHECKS == 0
+            || at_ns.wrapping_sub(sent.checked_ns) > TIME_BETWEEN_CHECKS_NS;
         // Without `--stacks` only failures come here, and they can afford the check.
         if !is_due && sent.is_changeable == 0 && WANTS_STACKS.load() != 0 {
             return sent.key;
         }
+        sent.checked_ns = at_ns;
     }
     check_and_send(pid, interpreter, thread)
 }
@@ -102,17 +118,15 @@ fn current_thread() -> Option<&'static mut Thread> {
 #[inline(always)]
 fn sent_stack(thread: &Thread) -> Option<&'static mut SentStack> {
     // SAFETY: the kernel keeps a value's memory valid until the program ends, even if it is deleted.
-    PYTHON_STACKS.get_ptr_mut(&thread.hash).map(|sent| unsafe { &mut *sent })
+    PYTHON_STACKS.get_ptr_mut(thread.hash).map(|sent| unsafe { &mut *sent })
 }
 
 #[inline(never)]
 fn check_and_send(pid: u32, interpreter: &Interpreter, thread: &mut Thread) -> u64 {
-    let key = code::identify_all(pid, interpreter, thread);
-    if key == LOST {
-        return LOST;
-    }
-    let earlier_key = sent_stack(thread).map_or(key ^ 1, |sent| sent.key);
-    if earlier_key == key {
+    code::identify_all(pid, interpreter, thread);
+    let key = thread.key;
+    let earlier_key = sent_stack(thread).map_or(LOST, |sent| sent.key);
+    if key == LOST || key == earlier_key {
         return key;
     }
     let Some(mut record) = Record::<Stack>::reserve(Kind::Python, pid) else { return LOST };
@@ -121,11 +135,12 @@ fn check_and_send(pid: u32, interpreter: &Interpreter, thread: &mut Thread) -> u
     let (to, from) = (&raw mut fields.frames, &raw const thread.frames);
     // SAFETY: both are whole `Frames`. A plain copy would be verified word by word.
     unsafe { bpf_probe_read_kernel(to.cast(), size_of::<Frames>() as u32, from.cast()) };
-    record.submit();
+    // New code went without a wake-up, and a job's first step can bring much of it.
+    record.submit_urgently();
     // Only now, so that a thread which finds the entry writes its own record after this one. Two
     // that race both send the stack, which does no harm.
-    let sent = SentStack { key, uses: 0, is_changeable: (earlier_key != key ^ 1).into() };
-    let _ = PYTHON_STACKS.insert(&thread.hash, &sent, BPF_ANY.into());
+    let sent = SentStack { key, checked_ns: now_ns(), uses: 0, is_changeable: (earlier_key != LOST).into() };
+    let _ = PYTHON_STACKS.insert(thread.hash, sent, BPF_ANY.into());
     key
 }
 
@@ -140,7 +155,7 @@ fn mix(hash: u64, word: u64) -> u64 {
 #[inline(always)]
 pub fn inherit(parent_pid: u32, child_pid: u32) {
     if let Some(parent) = entry(&PYTHON_INTERPRETERS, &parent_pid) {
-        let _ = PYTHON_INTERPRETERS.insert(child_pid, &*parent, BPF_ANY.into());
+        let _ = PYTHON_INTERPRETERS.insert(child_pid, *parent, BPF_ANY.into());
         renew(child_pid);
     }
 }

@@ -74,3 +74,14 @@ pub fn announce(kind: Kind, pid: u32) {
         record.submit();
     }
 }
+
+/// Writes a record whose length varies, without waking the reader. Says whether there was room.
+///
+/// # Safety
+/// `record` must be readable for `bytes`, and start with a [`Header`].
+#[inline(always)]
+pub unsafe fn write_quietly(record: *const u8, bytes: usize) -> bool {
+    // SAFETY: the caller vouches for the range.
+    let record = unsafe { core::slice::from_raw_parts(record, bytes) };
+    RING.output::<[u8]>(record, BPF_RB_NO_WAKEUP.into()).is_ok()
+}

@@ -1,17 +1,24 @@
 //! Finds the current thread's Python frames, which stand still while it is in a probe.
 
-use tracer_common::python::{
-    Frame, Interpreter, Layout, MAX_FRAMES, OWNED_BY_INTERPRETER, THREAD_NEXT, THREAD_PREVIOUS,
-};
+use tracer_common::python::{Frame, Interpreter, Layout, OWNED_BY_INTERPRETER, THREAD_NEXT, THREAD_PREVIOUS};
+use zerocopy::IntoBytes;
 
-use super::{Thread, mix, window::Window};
-use crate::kernel::read_user;
+use super::{
+    Thread,
+    branchless::{is_below, is_zero, select},
+    mix,
+    window::{Window, copy},
+};
 
 /// How many of the interpreter's threads are searched, newest first.
 const MAX_THREADS: u32 = 256;
 
 /// From 3.14 on, the low bits of a frame's reference to its code are flags.
 const REFERENCE_FLAGS: u64 = 3;
+
+/// A pthread id is the address of the thread's descriptor. On x86-64 so is the thread pointer; on
+/// AArch64 that is just past the descriptor, whose size is less than this many bits can count.
+const DESCRIPTOR_BITS: u32 = if cfg!(bpf_target_arch = "x86_64") { 0 } else { 12 };
 
 /// An address that cannot be read, which gives an empty stack that is marked as cut.
 const UNKNOWN_FRAME: u64 = u64::MAX;
@@ -20,110 +27,103 @@ const UNKNOWN_FRAME: u64 = u64::MAX;
 #[inline(always)]
 pub fn take_frames(interpreter: &Interpreter, thread: &mut Thread) -> bool {
     let layout = &interpreter.layout;
-    let main = word_at(interpreter.runtime + u64::from(layout.runtime_main_interpreter));
-    let list = main.wrapping_add(layout.interpreter_threads.into());
-    let mut frame = recall(layout, thread, list);
-    if frame == 0 {
-        frame = search(layout, thread, list);
+    recall(layout, thread);
+    if thread.frame == 0 {
+        let main = word_at(interpreter.runtime + u64::from(layout.runtime_main_interpreter));
+        thread.list = main.wrapping_add(layout.interpreter_threads.into());
+        search(layout, thread);
     }
-    if frame == 0 {
+    if thread.frame == 0 {
         return false;
     }
     thread.hash = interpreter.image;
-    walk(layout, thread, frame);
-    thread.hash = mix(thread.hash, thread.frames.is_cut.into());
+    walk(layout, thread);
+    // Only the innermost, since each costs a read.
+    let innermost = fingerprint(layout, &mut thread.window, thread.frames.innermost_first[0].code);
+    thread.hash = mix(mix(thread.hash, innermost), thread.frames.is_cut.into());
     true
 }
 
+/// Zero if it cannot be read, and with no branch.
 #[inline(always)]
 fn word_at(address: u64) -> u64 {
-    read_user(address).unwrap_or(0)
+    let mut word = 0_u64;
+    copy(word.as_mut_bytes(), address);
+    word
 }
 
-/// The innermost frame of the thread state that was found last time, if that is still in use.
+/// Takes the innermost frame from the thread state that was found last time, if it is still in use.
 #[inline(never)]
-fn recall(layout: &Layout, thread: &mut Thread, list: u64) -> u64 {
-    thread.window.load_through(thread.state, layout.thread_id);
+fn recall(layout: &Layout, thread: &mut Thread) {
+    let frame = own_frame(layout, thread);
     // Freed memory may keep the id, but the list no longer leads to it.
-    let link = match thread.window.word(THREAD_PREVIOUS) {
-        0 => list,
-        previous => previous.wrapping_add(THREAD_NEXT.into()),
-    };
-    if thread.state == 0 || word_at(link) != thread.state { 0 } else { own_frame(layout, thread) }
+    let previous = thread.window.word(THREAD_PREVIOUS);
+    let link = select(is_zero(previous), thread.list, previous.wrapping_add(THREAD_NEXT.into()));
+    thread.frame = frame & is_zero(word_at(link) ^ thread.state);
 }
 
 /// The holder of the GIL would be the wrong thread: PyTorch releases it inside operators.
 #[inline(never)]
-fn search(layout: &Layout, thread: &mut Thread, list: u64) -> u64 {
-    thread.state = word_at(list);
+fn search(layout: &Layout, thread: &mut Thread) {
+    thread.state = word_at(thread.list);
     for _ in 0..MAX_THREADS {
-        if thread.state == 0 {
-            return 0;
-        }
-        thread.window.load_through(thread.state, layout.thread_id);
         // A thread that has yet to start may carry its creator's id, but has no frame.
-        let frame = own_frame(layout, thread);
-        if frame != 0 {
-            return frame;
+        thread.frame = own_frame(layout, thread);
+        let next = thread.window.word(THREAD_NEXT) & is_zero(thread.frame);
+        if next == 0 {
+            return;
         }
-        thread.state = thread.window.word(THREAD_NEXT);
+        thread.state = next;
     }
-    if thread.state == 0 { 0 } else { UNKNOWN_FRAME }
+    thread.frame = UNKNOWN_FRAME;
 }
 
-/// The innermost frame of the thread state in the window, if that is this thread's.
+/// Loads the thread state, and returns its innermost frame if it is this thread's.
 #[inline(always)]
 fn own_frame(layout: &Layout, thread: &mut Thread) -> u64 {
-    if !is_same_thread(thread.window.word(layout.thread_id), thread.pointer) {
-        return 0;
-    }
-    let frame = thread.window.word(layout.thread_frame);
-    if layout.has_cframe == 0 { frame } else { word_at(frame.wrapping_add(layout.cframe_frame.into())) }
-}
-
-/// A pthread id is the address of the thread's descriptor. On x86-64 the thread pointer is that
-/// address; on AArch64 it is just past the descriptor, whose size depends on the C library.
-#[inline(always)]
-fn is_same_thread(pthread_id: u64, thread_pointer: u64) -> bool {
-    if cfg!(bpf_target_arch = "x86_64") {
-        pthread_id == thread_pointer
-    } else {
-        thread_pointer.wrapping_sub(pthread_id) < 4096
-    }
+    let Thread { window, state, pointer, .. } = thread;
+    window.load_through(*state, layout.thread_id);
+    let holder = select(
+        u64::from(layout.has_cframe).wrapping_neg(),
+        window.word(layout.thread_frame).wrapping_add(layout.cframe_frame.into()),
+        state.wrapping_add(layout.thread_frame.into()),
+    );
+    word_at(holder) & is_zero(pointer.wrapping_sub(window.word(layout.thread_id)) >> DESCRIPTOR_BITS)
 }
 
 #[inline(never)]
-fn walk(layout: &Layout, thread: &mut Thread, mut address: u64) {
-    let Thread { window, frames, hash, .. } = thread;
+fn walk(layout: &Layout, thread: &mut Thread) {
+    let Thread { stretch, window, frames, hash, frame: address, .. } = thread;
     (frames.count, frames.is_cut) = (0, 1);
-    // Masks, where a choice by version would double the paths to verify.
-    let is_modern = (u64::from(layout.frame_owner) + 255) >> 8;
-    let (owner_mask, instruction_mask) = (is_modern.wrapping_neg(), is_modern.wrapping_neg() | 0xffff_ffff);
-    let owner = |window: &Window| u64::from(window.byte(layout.frame_owner)) & owner_mask;
-    for index in 0..=MAX_FRAMES {
-        let mut is_read = window.load(address, layout.frame_bytes);
-        // Each call from C adds a frame of the interpreter's own, which must not use up the limit.
-        if owner(window) >= OWNED_BY_INTERPRETER.into() {
-            address = window.word(layout.frame_previous);
-            if address == 0 {
-                break;
-            }
-            is_read = window.load(address, layout.frame_bytes);
+    stretch.clear();
+    // From 3.11 on, frames have an owner and mostly lie just above their callers'.
+    let modern_mask = !is_zero(layout.frame_owner.into());
+    let shim_mask = !is_zero(u64::from(layout.minor_version) / 12);
+    for (index, frame) in frames.innermost_first.iter_mut().enumerate() {
+        if stretch.holds(*address) == 0 && !stretch.load(*address, layout.frame_bytes, modern_mask) {
+            return;
         }
-        let Some(frame) = frames.innermost_first.get_mut(index).filter(|_| is_read) else { return };
+        let fields = stretch.at(*address);
         *frame = Frame {
-            code: window.word(layout.frame_code) & !REFERENCE_FLAGS,
-            instruction: window.word(layout.frame_instruction) & instruction_mask,
-            owner: owner(window),
+            code: fields.word(layout.frame_code) & !REFERENCE_FLAGS,
+            instruction: fields.word(layout.frame_instruction) & (modern_mask | 0xffff_ffff),
+            owner: u64::from(fields.byte(layout.frame_owner)) & modern_mask,
         };
         frames.count = index as u32 + 1;
-        address = window.word(layout.frame_previous);
-        *hash = mix(mix(*hash, frame.instruction), fingerprint(layout, window, frame.code));
-        if address == 0 {
-            break;
+        *address = fields.word(layout.frame_previous);
+        *hash = mix(mix(*hash, frame.code), frame.instruction);
+        // From 3.12 on, each call from C leaves a frame of the interpreter's own on the C stack. It
+        // must neither use up the limit nor displace the stretch.
+        if shim_mask & !is_zero(*address) & !stretch.holds(*address) != 0 {
+            window.load(*address, layout.frame_bytes);
+            let is_shim = !is_below(window.byte(layout.frame_owner).into(), OWNED_BY_INTERPRETER.into());
+            *address = select(is_shim, window.word(layout.frame_previous), *address);
+        }
+        if *address == 0 {
+            frames.is_cut = 0;
+            return;
         }
     }
-    frames.is_cut = 0;
 }
 
 /// Tells a code object from most others that had its address, and leaves it in the window.

@@ -39,11 +39,9 @@ impl Assembler {
     /// Takes a record of kind `Python`. Returns a stack, with its key, when one is complete.
     pub fn accept(&mut self, pid: Pid, record: &[u8]) -> Option<(u64, Stack)> {
         match Part::try_read_from_prefix(record.get(size_of::<Header>()..)?).ok()?.0 {
-            Part::Code => self.add_code(pid, &python::Code::read_from_bytes(record).ok()?),
-            Part::LineTable => {
-                let (head, table) = python::LineTable::read_from_prefix(record).ok()?;
-                let table = table.get(..head.copied_bytes as usize).filter(|_| head.status >= 0)?;
-                self.code.get_mut(&pid)?.get_mut(&head.id)?.line_table = Some(table.into());
+            Part::Code => {
+                let (code, line_table) = python::Code::read_from_prefix(record).ok()?;
+                self.add_code(pid, &code, line_table);
             }
             Part::Stack => {
                 let record = python::Stack::read_from_bytes(record).ok()?;
@@ -58,7 +56,7 @@ impl Assembler {
         self.code.remove(&pid);
     }
 
-    fn add_code(&mut self, pid: Pid, record: &python::Code) {
+    fn add_code(&mut self, pid: Pid, record: &python::Code, line_table: &[u8]) {
         let generation = record.generation;
         if generation > self.generation {
             self.generation = generation;
@@ -68,7 +66,7 @@ impl Assembler {
                 code.shrink_to_fit();
             }
         }
-        // When two threads send the same code, the second must not take the first's table away.
+        // A thread that was held up may send it again, under an earlier generation.
         let code = self.code.entry(pid).or_default().entry(record.id).or_insert_with(|| Code {
             generation,
             minor_version: record.minor_version,
@@ -77,7 +75,7 @@ impl Assembler {
             first_traceable: record.first_traceable,
             name: decode(&record.name).unwrap_or_else(|| UNREADABLE.into()),
             file: decode(&record.file).unwrap_or_else(|| UNREADABLE.into()),
-            line_table: None,
+            line_table: (record.line_table_status >= 0).then(|| line_table.into()),
         });
         code.generation = code.generation.max(generation);
     }
@@ -118,7 +116,7 @@ impl Code {
         // A frame that has yet to run an instruction is at its first line.
         let Ok(offset_bytes) = offset_bytes.try_into() else { return self.first_line.try_into().ok() };
         let table = self.line_table.as_ref()?;
-        let is_whole = LINE_TABLE_BYTES.iter().any(|&room_bytes| table.len() < room_bytes);
+        let is_whole = table.len() < LINE_TABLE_BYTES;
         lines::find(self.minor_version, table, is_whole, self.first_line, offset_bytes)
     }
 }
@@ -158,14 +156,10 @@ mod tests {
         text
     }
 
-    /// Of Python 3.10, starting at line 5.
+    /// Of Python 3.10, starting at line 5, with an instruction three lines down.
     fn code(id: u64, generation: u64) -> Vec<u8> {
         let [name, file] = [NAME_BYTES, FILE_BYTES].map(|room| text(1, COMPACT_LATIN_1, b"\xe9", room));
-        [record(Part::Code, &[id, generation, 10, 0, 5]), name, file].concat()
-    }
-
-    fn line_table(id: u64, table: &[u8]) -> Vec<u8> {
-        [&record(Part::LineTable, &[id, table.len() as u64]), table].concat()
+        [record(Part::Code, &[id, generation, 10, 0, 5, 0]), name, file, vec![2, 3]].concat()
     }
 
     fn stack(count: u64, frames: &[[u64; 3]]) -> Vec<u8> {
@@ -180,8 +174,8 @@ mod tests {
     }
 
     #[test]
-    fn code_that_is_sent_twice_keeps_its_table() {
-        let stack = last_stack(&[code(1, 0), line_table(1, &[2, 3]), code(1, 0), stack(1, &[[1, 0, 0]])]);
+    fn a_stack_takes_its_names_and_lines_from_earlier_records() {
+        let stack = last_stack(&[code(1, 0), stack(1, &[[1, 0, 0]])]);
         assert_eq!(stack.frames, [Frame { function: "é".into(), file: "é".into(), line: Some(8) }]);
     }
 
@@ -201,11 +195,18 @@ mod tests {
             (word(), word(), bytes()).prop_map(move |(whole, state, end)| text(whole, state, &end, room))
         };
         prop_oneof![
-            (0..3u64, 8..15u64, [word(), word(), word()], any_text(NAME_BYTES), any_text(FILE_BYTES))
-                .prop_map(|(id, version, [generation, address, lines], name, file)| {
-                    [record(Part::Code, &[id, generation, version, address, lines]), name, file].concat()
+            (
+                0..3u64,
+                8..15u64,
+                [word(), word(), word()],
+                any_text(NAME_BYTES),
+                any_text(FILE_BYTES),
+                bytes()
+            )
+                .prop_map(|(id, version, [generation, address, lines], name, file, table)| {
+                    [record(Part::Code, &[id, generation, version, address, lines, 0]), name, file, table]
+                        .concat()
                 }),
-            (0..3u64, bytes()).prop_map(|(id, table)| line_table(id, &table)),
             (word(), vec((0..3u64, word(), word()).prop_map(<[u64; 3]>::from), 0..8))
                 .prop_map(|(count, frames)| stack(count, &frames)),
             bytes(),
