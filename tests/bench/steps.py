@@ -1,4 +1,7 @@
-"""Take as many training steps as each line of input says, and print their times as JSON."""
+"""Take as many training steps as each line of input says, and print their times as JSON.
+
+A line that says "history" turns on PyTorch's memory history for the next steps.
+"""
 
 import os
 import sys
@@ -26,7 +29,13 @@ def main():
         step_seconds()
     print("ready", os.getpid(), flush=True)
     for line in sys.stdin:
-        job.report([0], step_seconds=[step_seconds() for _ in range(int(line))])
+        if line.strip() == "history":
+            torch.cuda.memory._record_memory_history()
+            seconds = [step_seconds() for _ in range(int(sys.stdin.readline()))]
+            torch.cuda.memory._record_memory_history(enabled=None)
+            job.report([0], step_seconds=seconds)
+        else:
+            job.report([0], step_seconds=[step_seconds() for _ in range(int(line))])
 
 
 if __name__ == "__main__":

@@ -20,7 +20,8 @@ pub fn trials() -> Vec<Trial> {
         released_handles_count_while_mapped,
         retained_handles_count_after_the_unmap,
         virtual_memory_outlives_its_context,
-        other_allocators_are_counted_or_admitted,
+        stream_ordered_allocations_are_counted,
+        arrays_are_counted_or_admitted,
     ]
 }
 
@@ -162,11 +163,16 @@ fn virtual_memory_outlives_its_context() -> Result<()> {
     assert_peak(script, 300 * MIB)
 }
 
-fn other_allocators_are_counted_or_admitted() -> Result<()> {
+fn stream_ordered_allocations_are_counted() -> Result<()> {
     let machine = Machine::new()?;
-    for operation in ["async a 64M", "async-ptsz a 64M", "array a 16K 4096"] {
-        let report = machine.trace(&machine.script(&format!("device 0 {operation}")))?;
-        report.tree().peak("gpu_allocations").assert_right_or_partial(64 * MIB);
-    }
+    let script = "device 0 async a 64M async-ptsz b 32M free a free b sync async c 64M";
+    machine.trace(&machine.script(script))?.tree().peak("gpu_allocations").assert_bytes(96 * MIB);
+    Ok(())
+}
+
+fn arrays_are_counted_or_admitted() -> Result<()> {
+    let machine = Machine::new()?;
+    let report = machine.trace(&machine.script("device 0 array a 16K 4096"))?;
+    report.tree().peak("gpu_allocations").assert_right_or_partial(64 * MIB);
     Ok(())
 }

@@ -17,6 +17,7 @@ use testbed::{Gpu, Simulator, Torch, Workloads, find_program};
 
 pub use testbed::gputrace_binary as gputrace_path;
 
+use crate::cgroup::Cgroup;
 use crate::process::Process;
 use crate::report::Report;
 
@@ -33,6 +34,8 @@ pub enum Need {
     Program(&'static str),
     /// For tests that expect NVIDIA's real libraries to be absent, or to find no device.
     NoRealGpu,
+    /// The right to make a cgroup with a memory limit.
+    MemoryCgroup,
 }
 
 impl Need {
@@ -43,6 +46,9 @@ impl Need {
             Self::NoRealGpu => Path::new("/proc/driver/nvidia")
                 .exists()
                 .then(|| "needs a host without an NVIDIA driver".into()),
+            Self::MemoryCgroup => {
+                Cgroup::new().err().map(|error| format!("needs a memory cgroup: {error:#}"))
+            }
         }
     }
 }
@@ -78,6 +84,40 @@ macro_rules! trials {
     };
 }
 pub(crate) use trials;
+
+/// Tests that take a machine with PyTorch, for each of the given versions and allocator modes.
+macro_rules! torch_trials {
+    ($versions:expr, $modes:expr; $($test:ident),+ $(,)?) => {
+        [$($crate::harness::trials_on_torch(
+            concat!(module_path!(), "::", stringify!($test)).trim_start_matches("e2e::"),
+            $versions,
+            $modes,
+            $test,
+        )),+].into_iter().flatten().collect::<Vec<_>>()
+    };
+}
+pub(crate) use torch_trials;
+
+/// The name of each mode of PyTorch's own allocator, and its setting.
+pub const MODES: [(&str, &str); 2] = [("default", ""), ("expandable", "expandable_segments:True")];
+
+pub fn trials_on_torch(
+    name: &str,
+    versions: &[String],
+    modes: &[(&str, &'static str)],
+    test: fn(Machine) -> Result<()>,
+) -> Vec<Trial> {
+    let mut trials = Vec::new();
+    for version in versions {
+        for &(mode, setting) in modes {
+            let version = version.clone();
+            trials.push(trial(format!("{name}::{version}::{mode}"), &[Need::Root], move || {
+                test(Machine::with_torch(&version)?.with("PYTORCH_CUDA_ALLOC_CONF", setting))
+            }));
+        }
+    }
+    trials
+}
 
 /// Lets gputrace poll every source while the job stands still.
 pub fn await_polls() {
@@ -157,6 +197,11 @@ impl Machine {
     /// The training workload.
     pub fn train(&self, options: &str) -> Job {
         self.python(&self.workloads.train_py, options)
+    }
+
+    /// Any other PyTorch workload, by its file name.
+    pub fn workload(&self, name: &str, arguments: &str) -> Job {
+        self.python(&self.workloads.directory.join(name), arguments)
     }
 
     fn python(&self, program: &Path, arguments: &str) -> Job {

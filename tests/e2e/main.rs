@@ -1,15 +1,23 @@
 //! Runs the real gputrace binary on workloads whose true figures are known.
 
 mod allocations;
+mod cgroup;
 mod degraded;
 mod devices;
 mod dialogue;
+mod failures;
+mod findings;
+mod fragmentation;
 mod harness;
+mod holders;
 mod launch;
 mod libraries;
+mod native_stacks;
 mod nvml;
 mod outputs;
+mod phases;
 mod process;
+mod python_stacks;
 mod report;
 mod safety;
 mod shared_pages;
@@ -36,6 +44,13 @@ fn main() -> ExitCode {
         shared_pages::trials(),
         nvml::trials(),
         torch::trials(),
+        fragmentation::trials(),
+        failures::trials(),
+        findings::trials(),
+        holders::trials(),
+        phases::trials(),
+        native_stacks::trials(),
+        python_stacks::trials(),
         degraded::trials(),
         outputs::trials(),
         safety::trials(),

@@ -6,6 +6,11 @@ use testbed::{Gpu, MIB};
 
 use crate::process::Output;
 
+/// The sum of one field over a list's entries.
+pub fn total<'a>(entries: impl IntoIterator<Item = &'a Value>, field: &str) -> u64 {
+    entries.into_iter().filter_map(|entry| entry[field].as_u64()).sum()
+}
+
 pub struct Report {
     pub json: Value,
     /// What gputrace and a launched job printed.
@@ -21,6 +26,36 @@ impl Report {
     #[track_caller]
     pub fn list(&self, name: &str) -> &[Value] {
         self.json[name].as_array().expect(name)
+    }
+
+    /// The entry of a list that must have exactly one.
+    #[track_caller]
+    pub fn only(&self, name: &str) -> &Value {
+        let [entry] = self.list(name) else {
+            panic!("expected one of {name}, not {}\n{}", self.json[name], self.output);
+        };
+        entry
+    }
+
+    /// Checks that there is one finding, whose text and next step between them say all these things.
+    #[track_caller]
+    pub fn assert_finding(&self, kind: &str, phrases: &[&str]) {
+        let finding = self.only("findings");
+        assert_eq!(finding["kind"], kind, "{finding}");
+        for phrase in phrases {
+            assert!(finding.to_string().contains(phrase), "no {phrase:?} in {finding}");
+        }
+    }
+
+    #[track_caller]
+    pub fn assert_none(&self, name: &str) {
+        assert!(self.list(name).is_empty(), "expected no {name}, not {}", self.json[name]);
+    }
+
+    #[track_caller]
+    pub fn phase(&self, name: &str) -> Scope<'_> {
+        let phase = self.list("phases").iter().find(|it| it["name"] == name);
+        self.scope(format!("phase {name}"), phase)
     }
 
     pub fn tree(&self) -> Scope<'_> {
@@ -50,7 +85,7 @@ impl Report {
     }
 }
 
-/// The tree, a device or a process.
+/// The tree, a device, a process or a phase.
 pub struct Scope<'a> {
     name: String,
     pub json: &'a Value,

@@ -2,60 +2,36 @@
 
 use anyhow::{Context, Result};
 use libtest_mimic::Trial;
-use serde_json::Value;
+use serde_json::{Value, json};
 use testbed::{Gpu, MIB, Torch};
 
-use crate::harness::{Machine, Need, POLLS_MS, await_polls, trial};
+use crate::harness::{MODES, Machine, POLLS_MS, await_polls, torch_trials};
 use crate::process::Output;
 use crate::report::{Report, Scope};
 
-type Test = (&'static str, fn(Machine) -> Result<()>);
-
-macro_rules! tests {
-    ($($test:ident),+ $(,)?) => { &[$((stringify!($test), $test)),+] };
-}
-
-/// These depend on the layout of the allocator's counters and on its driver calls.
-const IN_EVERY_VERSION_AND_MODE: &[Test] = tests![training_with_forked_workers, a_past_peak];
-/// These depend on symbols, which change between versions.
-const IN_EVERY_VERSION: &[Test] = tests![a_peak_before_a_reset, the_async_backend];
-const IN_EVERY_MODE: &[Test] = tests![regrowth_on_two_devices, a_caught_out_of_memory_error];
-const ONCE: &[Test] = tests![
-    a_peak_just_before_exit,
-    a_peak_just_before_sigkill,
-    a_peak_just_before_exec,
-    make_up_of_the_peak,
-    make_up_after_a_late_attach,
-    visible_devices_set_from_python,
-    a_neighbour_on_the_same_install,
-    two_jobs_in_turn,
-    without_privileges,
-];
-
-const MODES: [(&str, &str); 2] = [("default", ""), ("expandable", "expandable_segments:True")];
 const METRICS: [(&str, &str); 2] =
     [("torch_allocated", "allocated_bytes"), ("torch_reserved", "reserved_bytes")];
 
 pub fn trials() -> Vec<Trial> {
-    let mut trials = Vec::new();
-    for (version_index, version) in Torch::versions().into_iter().enumerate() {
-        for (mode_index, (mode, setting)) in MODES.into_iter().enumerate() {
-            let groups = [
-                (IN_EVERY_VERSION_AND_MODE, true),
-                (IN_EVERY_VERSION, mode_index == 0),
-                (IN_EVERY_MODE, version_index == 0),
-                (ONCE, version_index == 0 && mode_index == 0),
-            ];
-            let tests = groups.into_iter().filter(|(_, applies)| *applies);
-            for &(name, test) in tests.flat_map(|(tests, _)| tests) {
-                let name = format!("torch::{name}::{version}::{mode}");
-                let version = version.clone();
-                trials.push(trial(name, &[Need::Root], move || {
-                    test(Machine::with_torch(&version)?.with("PYTORCH_CUDA_ALLOC_CONF", setting))
-                }));
-            }
-        }
-    }
+    let versions = Torch::versions();
+    // These depend on the layout of the allocator's counters and on its driver calls.
+    let mut trials = torch_trials![&versions, &MODES; training_with_forked_workers, a_past_peak];
+    // These depend on symbols, which change between versions.
+    trials.extend(torch_trials![&versions, &MODES[..1]; a_peak_before_a_reset, the_async_backend]);
+    trials
+        .extend(torch_trials![&versions[..1], &MODES; regrowth_on_two_devices, a_caught_out_of_memory_error]);
+    trials.extend(torch_trials![&versions[..1], &MODES[..1];
+        a_peak_just_before_exit,
+        a_peak_just_before_sigkill,
+        a_peak_just_before_exec,
+        make_up_of_the_peak,
+        make_up_after_a_late_attach,
+        visible_devices_set_from_python,
+        a_neighbour_on_the_same_install,
+        two_jobs_in_turn,
+        a_fork_before_cuda,
+        without_privileges,
+    ]);
     trials
 }
 
@@ -188,13 +164,23 @@ fn a_peak_just_before_exec(machine: Machine) -> Result<()> {
 
 fn the_async_backend(machine: Machine) -> Result<()> {
     let machine = machine.with("PYTORCH_CUDA_ALLOC_CONF", "backend:cudaMallocAsync");
-    let report = machine.trace(&machine.tensors(&format!("alloc a 640M sleep {POLLS_MS}")))?;
+    let script = format!("alloc a 640M sleep {POLLS_MS} alloc spike 700000001 free spike overflow 20G");
+    let report = machine.trace(&machine.tensors(&script))?;
     let reserved = report.tree().peak("torch_reserved");
     reserved.assert_unavailable();
     let reason = reserved.json["reason"].to_string();
     assert!(reason.contains("cudaMallocAsync"), "{reason}");
-    report.tree().peak("torch_allocated").assert_unavailable();
-    report.tree().peak("gpu_process").assert_bytes(640 * MIB + Gpu::CONTEXT_BYTES);
+    let peak_bytes = Truth::from(&report.output).peak_bytes(0, "allocated_bytes");
+    report.tree().peak("torch_allocated").assert_bytes(peak_bytes).assert_quality("approximate");
+    assert!(report.tree().peak("gpu_process").bytes() >= Some(640 * MIB + Gpu::CONTEXT_BYTES));
+
+    let failed = report.only("failed_allocations");
+    assert_eq!(
+        (&failed["bytes"], &failed["cause"]),
+        (&json!(20 * 1024 * MIB), &json!("capacity")),
+        "{failed}"
+    );
+    assert_eq!(failed["stack"], report.output.json_lines()[0]["stack"]);
     Ok(())
 }
 
@@ -231,7 +217,7 @@ fn a_caught_out_of_memory_error(machine: Machine) -> Result<()> {
     let report = machine.trace(&machine.tensors(script))?;
     assert_exact_peaks(&report)?;
     assert_eq!(report.output.numbers("out-of-memory").len(), 1);
-    assert!(!report.list("failed_allocations").is_empty());
+    assert_eq!(report.only("failed_allocations")["bytes"], 20 * 1024 * MIB);
     Ok(())
 }
 
@@ -294,6 +280,23 @@ fn two_jobs_in_turn(machine: Machine) -> Result<()> {
     let report = machine.trace(&job)?;
     for (metric, _) in METRICS {
         report.tree().peak(metric).assert_bytes(1024 * MIB);
+    }
+    Ok(())
+}
+
+/// The child loads no library, so nothing but the fork shows that it has PyTorch.
+fn a_fork_before_cuda(machine: Machine) -> Result<()> {
+    let script = "fork alloc kept 10M push load alloc spike 700M pop free spike overflow 20G exit";
+    for options in [&[][..], &["--stacks", "--phases"]] {
+        let report = machine.launch(options, &machine.tensors(script))?.finish()?;
+        let truth = assert_exact_peaks(&report)?;
+        let failed = report.only("failed_allocations");
+        assert_eq!((&failed["pid"], &failed["stack"]), (&truth.0[0]["pid"], &truth.0[0]["stack"]));
+        if !options.is_empty() {
+            let holder = report.only("holders");
+            assert_eq!((&holder["bytes"], &holder["origin"]), (&json!(710 * MIB), &json!("python")));
+            report.phase("load").peak("torch_allocated").assert_exact(710 * MIB);
+        }
     }
     Ok(())
 }

@@ -22,6 +22,12 @@ def device_counters(ordinal):
         "reserved_bytes": reserved["current"],
         "peak_allocated_bytes": allocated["peak"],
         "peak_reserved_bytes": reserved["peak"],
+        "small_allocated_bytes": stats["allocated_bytes"]["small_pool"]["current"],
+        "small_reserved_bytes": stats["reserved_bytes"]["small_pool"]["current"],
+        "large_allocated_bytes": stats["allocated_bytes"]["large_pool"]["current"],
+        "large_reserved_bytes": stats["reserved_bytes"]["large_pool"]["current"],
+        "tensors": stats["allocation"]["all"]["current"],
+        "retries": stats["num_alloc_retries"],
     }
 
 

@@ -1,11 +1,13 @@
 """Run a script of tensor operations given as arguments; --help lists them."""
 
+import collections
 import ctypes
 import inspect
 import os
 import signal
 import sys
 import time
+import traceback
 
 import job
 from job import torch
@@ -24,6 +26,7 @@ class Operations:
         self._tensors = {}
         self._ordinal = 0
         self._used_ordinals = set()
+        self._pool = None
 
     def device(self, ordinal):
         """Direct later operations to this device."""
@@ -36,13 +39,62 @@ class Operations:
         self._tensors[name] = torch.empty(parse_bytes(size), dtype=torch.uint8, device=device)
 
     def overflow(self, size):
-        """Ask for too much, catch the error and print 'out-of-memory'."""
+        """Ask for too much, catch the error, and print 'out-of-memory' and a report with its stack."""
+        try:
+            self.alloc("overflow", size)
+        except torch.cuda.OutOfMemoryError as error:
+            print("out-of-memory", os.getpid(), flush=True)
+            frames = [*traceback.walk_tb(error.__traceback__)][::-1]
+            frames += traceback.walk_stack(sys._getframe(1))
+            stack = [
+                {"function": frame.f_code.co_name, "file": frame.f_code.co_filename, "line": line}
+                for frame, line in frames
+            ]
+            free_bytes, _ = torch.cuda.mem_get_info(self._ordinal)
+            job.report([self._ordinal], asked_bytes=parse_bytes(size), stack=stack, free_bytes=free_bytes)
+        else:
+            sys.exit(f"{size} was expected not to fit")
+
+    def overflow_and_exit(self, size, status):
+        """Ask for too much, and end at once on the error."""
         try:
             self.alloc("overflow", size)
         except torch.cuda.OutOfMemoryError:
-            print("out-of-memory", os.getpid(), flush=True)
-        else:
-            sys.exit(f"{size} was expected not to fit")
+            os._exit(int(status))
+
+    def fraction(self, share):
+        """Limit PyTorch to a share of the device."""
+        torch.cuda.set_per_process_memory_fraction(float(share), self._ordinal)
+
+    def in_pool(self, name, size):
+        """Make a tensor in a private pool."""
+        self._pool = self._pool or torch.cuda.MemPool()
+        with torch.cuda.use_mem_pool(self._pool):
+            self.alloc(name, size)
+
+    def deep(self, depth, name, size):
+        """Make a tensor under so many more frames."""
+        return self.deep(int(depth) - 1, name, size) if int(depth) else self.alloc(name, size)
+
+    def scattered(self, count, size):
+        """Make so many tensors, each in a source file and an NVTX range of its own."""
+        code = compile("self.alloc(name, size)", "", "exec")
+        for name in map(str, range(int(count))):
+            self.push(name)
+            exec(code.replace(co_filename=f"{name}.py"), {"self": self, "name": name, "size": size})
+            self.pop()
+
+    def context(self):
+        """Create a context on the device, and no tensor."""
+        torch.cuda.mem_get_info(self._ordinal)
+
+    def push(self, name):
+        """Begin an NVTX range."""
+        torch.cuda.nvtx.range_push(name)
+
+    def pop(self):
+        """End the latest NVTX range."""
+        torch.cuda.nvtx.range_pop()
 
     def pinned(self, name, size):
         """Make a tensor in page-locked host memory."""
@@ -70,6 +122,20 @@ class Operations:
         """Print PyTorch's counters for the devices used so far, as JSON."""
         job.report(sorted(self._used_ordinals))
 
+    def blocks(self):
+        """Print a report on the device, with the free blocks of PyTorch's snapshot."""
+        counts, private_bytes = collections.Counter(), 0
+        for segment in torch.cuda.memory._snapshot()["segments"]:
+            if segment["device"] != self._ordinal:
+                continue
+            sizes = [block["size"] for block in segment["blocks"] if block["state"] == "inactive"]
+            if any(segment.get("segment_pool_id", ())):
+                private_bytes += sum(sizes)
+            else:
+                counts.update(sizes)
+        sizes = [{"bytes": size, "count": counts[size]} for size in sorted(counts, reverse=True)]
+        job.report([self._ordinal], sizes=sizes, private_pool_bytes=private_bytes)
+
     def wait(self, word):
         """Print the word and the pid, then read a line."""
         job.wait(word)
@@ -81,6 +147,11 @@ class Operations:
     def setenv(self, name, value):
         """Set an environment variable."""
         os.environ[name] = value
+
+    def fork(self):
+        """Go on in a child, and end as it does."""
+        if child := os.fork():
+            os._exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 
     def exit(self):
         """End at once, with no clean-up."""
@@ -103,7 +174,7 @@ def main():
     }
     if sys.argv[1:] in ([], ["--help"]):
         for name, (method, parameters) in operations.items():
-            print(f"{' '.join([name, *map(str.upper, parameters)]):24}{method.__doc__}")
+            print(f"{' '.join([name, *map(str.upper, parameters)]):32}{method.__doc__}")
         return
     words = iter(" ".join(sys.argv[1:]).split())
     for name in words:

@@ -18,6 +18,8 @@ def parse_options():
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--tokens", type=int, default=256, help="length of a sequence")
     parser.add_argument("--pause-ms", type=float, default=0, help="idle time after each step")
+    parser.add_argument("--infer", action="store_true", help="only run forward, on inputs of many lengths")
+    parser.add_argument("--leak-kib", type=int, default=0, help="keep a tensor of this size each step")
     parser.add_argument("--wait-before", action="store_true", help="say 'ready', read a line")
     parser.add_argument("--wait-after", action="store_true", help="say 'done', read a line")
     return parser.parse_args()
@@ -57,6 +59,12 @@ def train_step(model, optimizer, batch):
     torch.cuda.synchronize()
 
 
+def infer_step(model, batch):
+    length = int(torch.randint(1, batch.shape[1], ()))
+    with torch.no_grad(), torch.cuda.nvtx.range("request"):
+        model(batch[:, :length].cuda()).argmax(-1).cpu()
+
+
 def main():
     options = parse_options()
     model = build_model(options)
@@ -70,10 +78,15 @@ def main():
     )
     if options.wait_before:
         wait("ready")
-    step_seconds = []
+    step_seconds, leaked = [], []
     for batch in batches:
         start_seconds = time.perf_counter()
-        train_step(model, optimizer, batch)
+        if options.infer:
+            infer_step(model, batch)
+        else:
+            train_step(model, optimizer, batch)
+        if options.leak_kib:
+            leaked.append(torch.empty(options.leak_kib << 10, dtype=torch.uint8, device="cuda"))
         step_seconds.append(time.perf_counter() - start_seconds)
         time.sleep(options.pause_ms / 1000)
     report([torch.cuda.current_device()], step_seconds=step_seconds)

@@ -149,9 +149,13 @@ impl Ledger {
             }
             let is_fresh = began_ns - entry.first_at_ns < AFTERMATH_NS;
             let outsiders = self.outsiders_on(entry.device);
-            let usage = self.gpu(entry.pid).map(|gpu| gpu.usage(Some(entry.device)));
+            let gpu = self.gpu(entry.pid).filter(|_| is_fresh);
+            let charged = gpu.filter(|gpu| gpu.was_charged_since(entry.first_at_ns));
+            // A poll that overlaps the job's next calls is of no use, and a later one may be.
+            let awaits_charges = gpu.is_some() && charged.is_none();
+            let usage = charged.map(|gpu| gpu.usage(Some(entry.device)));
             let entry = &mut self.failures.listed[position];
-            entry.awaits_charges = false;
+            entry.awaits_charges = awaits_charges;
             let outside_bytes = |others: &[Occupant]| {
                 others.iter().filter(|other| !other.is_in_job).map(|other| other.bytes).sum::<u64>()
             };
@@ -159,8 +163,9 @@ impl Ledger {
                 entry.others.retain(|other| other.is_in_job);
                 entry.others.extend(outsiders);
             }
-            if let Some(now) =
-                usage.filter(|now| is_fresh && entry.usage.charged_processes < now.charged_processes)
+            // The figure carried up to the failure is off if a call was under way at the poll before.
+            if let Some(now) = usage.filter(|now| now.charged_processes > 0)
+                && (entry.usage.charged_processes == 0 || entry.usage.footprint_bytes == now.footprint_bytes)
             {
                 entry.usage.charged_bytes =
                     entry.usage.footprint_bytes + (now.charged_bytes - now.footprint_bytes).max(0);

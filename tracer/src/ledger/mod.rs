@@ -27,7 +27,7 @@ use crate::model::{
     event::{Charge, Event, Lateness, ProcessChange, Run, TracedCall, What},
     figure::{Metric, Quality},
     host::{Host, Source},
-    stack::{SampleId, Stack, StackId},
+    stack::{Caller, SampleId, Stack, StackId},
     torch::{TorchCoverage, TorchReading},
 };
 use devices::Totals;
@@ -91,7 +91,11 @@ impl Ledger {
             What::Lost { total } => self.lost_events = total,
             What::Process { pid, change } => self.change_process(pid, change, at_ns),
             What::Call(traced) => self.call(traced, at_ns),
-            What::Tensor { pid, change } => {
+            What::Tensor { pid, mut change } => {
+                // Older versions of PyTorch do not name the threads of the backward pass.
+                if change.caller == Caller::Native && self.phases.is_in_backward(pid) {
+                    change.caller = Caller::Backward;
+                }
                 self.has_traced_tensors = true;
                 self.with_gpu(pid, |gpu, _, totals| gpu.change_tensor(change, at_ns, totals))
             }

@@ -77,6 +77,8 @@ struct OpenRange {
     kind: RangeKind,
     began_ns: u64,
     before: Levels,
+    /// From the poll before it began, which serves only if it ends before the next.
+    earlier_device_bytes: Option<u64>,
     peaks: Peaks,
     utilisation_percent: Samples,
     device_bytes: Samples,
@@ -118,6 +120,11 @@ impl Phases {
             ranges.levels = levels(gauges);
             offer_levels(&mut ranges.recent_peaks, ranges.levels, at_ns);
         }
+    }
+
+    pub fn is_in_backward(&self, pid: Pid) -> bool {
+        let mut open = self.processes.get(&pid).into_iter().flat_map(|ranges| &ranges.open);
+        open.any(|range| range.kind == RangeKind::Backward)
     }
 
     /// Ends every range that the process has left open.
@@ -164,6 +171,7 @@ impl Phases {
                 *change = change.saturating_add(after as i64 - before as i64);
             }
             phase.device_bytes.merge(range.device_bytes);
+            phase.device_bytes.add(range.earlier_device_bytes.filter(|_| range.device_bytes.count == 0));
             if took_ns >= UTILISATION_WINDOW_NS {
                 phase.utilisation_percent.merge(range.utilisation_percent);
             }
@@ -178,6 +186,10 @@ impl Phases {
 
 impl Ledger {
     pub(super) fn mark_range(&mut self, pid: Pid, thread: ThreadKey, kind: RangeKind, name: Option<String>) {
+        // Any C++ program may rethrow an error, which looks like the end of a backward pass.
+        if name.is_none() && self.phases.latest(pid, thread, kind).is_none() {
+            return;
+        }
         // Its ranges are closed along with its GPU state, so it must have one.
         self.with_gpu(pid, |_, _, _| false);
         let Some(live) = self.tree.live.get(&pid) else { return };
@@ -189,7 +201,7 @@ impl Ledger {
             step_began_ns: started_ns,
             ..Ranges::default()
         });
-        // A backward pass that throws has no end of its own, and shows only by what comes next.
+        // Where the throw that ends a failed backward pass goes unseen, it shows by what comes next.
         let ending = phases.latest(pid, thread, kind).filter(|_| name.is_none());
         if let Some(thrown) = phases.latest(pid, thread, RangeKind::Backward)
             && (ending.is_some_and(|ending| ending < thrown)
@@ -214,18 +226,17 @@ impl Ledger {
         }
         let Some(ranges) = phases.processes.get_mut(&pid) else { return };
         ranges.pass_on_peaks(at_ns);
-        let mut range = OpenRange {
+        ranges.open.push(OpenRange {
             phase,
             thread,
             kind,
             began_ns: at_ns,
             before,
+            earlier_device_bytes: device_bytes,
             peaks: Peaks::default(),
             utilisation_percent: Samples::default(),
             device_bytes: Samples::default(),
-        };
-        range.device_bytes.add(device_bytes);
-        ranges.open.push(range);
+        });
     }
 
     fn end_range(&mut self, pid: Pid, position: usize) {

@@ -22,6 +22,8 @@ use crate::{
 
 /// A card's total exceeds what its processes are charged by about this much at most.
 const UNCHARGED_BYTES: u64 = 64 << 20;
+/// Well above what a context costs, for a job that died before the driver could be asked.
+const MAX_CONTEXT_BYTES: u64 = 2 << 30;
 
 pub fn failed_allocation(entry: &FailureEntry, totals: &Totals, figures: &Figures<'_>) -> FailedAllocation {
     let device = &totals.devices[entry.device];
@@ -102,7 +104,9 @@ fn cause(entry: &FailureEntry, held: &Held, usable_bytes: Option<u64>) -> Cause 
     if usable_bytes.is_some_and(|usable_bytes| asked_bytes > usable_bytes) {
         Cause::Capacity
     } else if free_bytes + outside_bytes >= needed_bytes {
-        if is_context_unknown { Cause::Unknown } else { Cause::Neighbour }
+        let fits_with_any_context = entry.usage.blind_processes == 0
+            && free_bytes + outside_bytes >= needed_bytes.saturating_add(MAX_CONTEXT_BYTES);
+        if is_context_unknown && !fits_with_any_context { Cause::Unknown } else { Cause::Neighbour }
     } else if cache_bytes > 0 && cache_bytes + free_bytes >= asked_bytes {
         if is_context_unknown && cache_bytes < asked_bytes { Cause::Unknown } else { Cause::Fragmentation }
     } else {

@@ -54,7 +54,10 @@ impl Report {
         let holders = figures.holders(&totals, &tree.peak);
         let marked = ledger.phases.closed(ledger.now_ns);
         let ranges = Ranges { figures: &figures, tree_peaks: &tree.peak };
-        let phases = marked.named.iter().map(|phase| ranges.phase(phase)).collect();
+        // `--stacks` alone follows backward passes too, but only to label holders.
+        let wants_phases = ledger.run.as_ref().is_some_and(|run| run.detail.phases);
+        let named = marked.named.iter().filter(|_| wants_phases);
+        let phases = named.map(|phase| ranges.phase(phase)).collect();
         let steps = marked.steps.listed().map(|step| ranges.step(step)).collect();
         let outsiders = ledger.outsiders.seen.iter().filter(|(_, outsider)| outsider.gained_bytes > 0);
         let coverage = Coverage {

@@ -1,8 +1,12 @@
 //! Runs the benchmarks and prints each figure beside its target.
 
 mod allocation;
+mod blocks;
+mod detail;
+mod events;
 mod footprint;
 mod launch;
+mod neighbour;
 mod rig;
 mod statistics;
 mod step;
@@ -20,6 +24,9 @@ type Benchmark = fn(&Rig) -> Result<Outcome>;
 const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("allocation", allocation::run),
     ("step", step::run),
+    ("detail", detail::run),
+    ("events", events::run),
+    ("neighbour", neighbour::run),
     ("launch", launch::run),
     ("footprint", footprint::run),
 ];

@@ -59,11 +59,16 @@ impl Rig {
         ["--output".into(), self.scratch.path().join("report.json")]
     }
 
-    /// Refuses the report of a run that was cheap because it missed something.
-    pub fn take_report(&self) -> Result<Value> {
+    pub fn take_unchecked_report(&self) -> Result<Value> {
         let [_, path] = self.report_options();
         let report: Value = serde_json::from_slice(&fs::read(&path).context("gputrace wrote no report")?)?;
         fs::remove_file(path)?;
+        Ok(report)
+    }
+
+    /// Refuses the report of a run that was cheap because it missed something.
+    pub fn take_report(&self) -> Result<Value> {
+        let report = self.take_unchecked_report()?;
         let coverage = &report["coverage"];
         ensure!(coverage["lost_events"] == 0, "gputrace lost {} events", coverage["lost_events"]);
         for source in coverage["sources"].as_array().context("the report lists no sources")? {

@@ -16,6 +16,8 @@ const TENSOR: &str = "_ZN3c1027reportMemoryUsageToProfilerE";
 const RECORD_ENTER: &str = "_ZN5torch8autograd8profiler25record_function_enter_newE";
 const RECORD_EXIT: &str = "_ZN5torch8autograd8profilerL24record_function_exit_newE";
 const BACKWARD: &str = "_ZN5torch8autograd6Engine7executeE";
+/// A backward pass that fails never returns: its error is thrown again on the thread that began it.
+const RETHROW: &str = "_ZSt17rethrow_exceptionNSt15__exception_ptr13exception_ptrE";
 /// Exported by the library that holds PyTorch's own unexported copy of NVTX.
 const TORCH_PYTHON: &str = "THPVariableClass";
 
@@ -88,11 +90,14 @@ impl<'a> HookSearch<'a> {
             self.hot.push((symbol, Uprobe::TensorChanged, 0));
         } else if stacks && name.is("Py_FinalizeEx") {
             self.hot.push((symbol, Uprobe::InterpreterFinalising, 0));
+        } else if (stacks || phases) && name.is_function_from(BACKWARD) {
+            self.backward = self.backward.or(Some(symbol));
+        } else if (stacks || phases) && name.is(RETHROW) {
+            self.hot.push((symbol, Uprobe::RangeEnded, RangeKind::Backward as u64));
         } else if phases {
             self.visit_nvtx(name, symbol);
             self.has_own_nvtx |= name.is(TORCH_PYTHON);
             self.record_enter = self.record_enter.or(name.is_function_from(RECORD_ENTER).then_some(symbol));
-            self.backward = self.backward.or(name.is_function_from(BACKWARD).then_some(symbol));
         }
     }
 

@@ -128,6 +128,17 @@ impl Charges {
 }
 
 impl GpuProcess {
+    /// The caller of the last free has gone on, so no reading begun from now on can include it.
+    pub(super) fn note_frees_finished(&mut self, at_ns: u64) {
+        if self.charges.last_free.take().is_some() {
+            self.changed_ns = at_ns;
+        }
+    }
+
+    pub fn was_charged_since(&self, at_ns: u64) -> bool {
+        self.charges.is_after(at_ns)
+    }
+
     /// Takes the driver's figures for each device that lists the process.
     pub fn charge(
         &mut self,

@@ -63,6 +63,8 @@ impl GpuProcess {
         totals: &mut Totals,
     ) -> (DeviceId, DriverPart) {
         let position = self.take_totals(refusal, at_ns, totals);
+        // An expandable segment gives back the pieces that it did get just before the error.
+        self.note_frees_finished(at_ns);
         let part = match self.refusals.0.remove(&thread) {
             Some(bytes) => DriverPart::Refused { bytes },
             None if self.sight == Sight::None => DriverPart::Unseen,
