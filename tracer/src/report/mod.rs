@@ -58,8 +58,10 @@ impl Report {
         let holders = figures.holders(&totals, &tree.peak);
         let marked = ledger.phases.closed(ledger.totals.span, ledger.now_ns);
         let ranges = Ranges { figures: &figures, tree_peaks: &tree.peak };
-        let phases =
-            marked.named.iter().filter(|phase| phase.count > 0).map(|phase| ranges.phase(phase)).collect();
+        // `--stacks` alone follows backward passes too, but only to label holders.
+        let wants_phases = ledger.run.as_ref().is_some_and(|run| run.detail.phases);
+        let named = marked.named.iter().filter(|phase| wants_phases && phase.count > 0);
+        let phases = named.map(|phase| ranges.phase(phase)).collect();
         let steps = marked.steps.listed().map(|step| ranges.step(step)).collect();
         let outsiders = ledger.outsiders.seen.iter().filter(|(_, outsider)| outsider.gained_bytes > 0);
         let coverage = Coverage {
@@ -118,7 +120,7 @@ impl Report {
             steps,
             step_summary: phases::step_summary(&marked.steps),
             timeline: schema::Timeline {
-                ranges: phases::drawn_ranges(&marked, &figures),
+                ranges: if wants_phases { phases::drawn_ranges(&marked, &figures) } else { Vec::new() },
                 samples: phases::samples(&totals, &figures),
                 ..phases::timeline(&totals.timeline, (ledger.began_ns, ledger.now_ns), &tree.peak)
             },
