@@ -5,19 +5,26 @@ mod cgroup;
 mod degraded;
 mod devices;
 mod dialogue;
+mod estimate;
 mod failures;
 mod findings;
+mod fixtures;
+mod formats;
 mod fragmentation;
+mod gate;
 mod harness;
 mod holders;
+mod hosts;
 mod launch;
 mod libraries;
 mod native_stacks;
 mod nvml;
 mod outputs;
+mod page;
 mod phases;
 mod process;
 mod python_stacks;
+mod recordings;
 mod report;
 mod safety;
 mod shared_pages;
@@ -25,6 +32,8 @@ mod simulator;
 mod sudo;
 mod torch;
 mod tree;
+mod verbs;
+mod windows;
 
 use std::process::ExitCode;
 
@@ -53,6 +62,14 @@ fn main() -> ExitCode {
         python_stacks::trials(),
         degraded::trials(),
         outputs::trials(),
+        page::trials(),
+        recordings::trials(),
+        fixtures::trials(),
+        windows::trials(),
+        gate::trials(),
+        hosts::trials(),
+        formats::trials(),
+        estimate::trials(),
         safety::trials(),
         sudo::trials(),
     ];

@@ -51,6 +51,7 @@ pub fn report(paths: &[PathBuf], window: &Window) -> Result<Report> {
         }
         several => merge(several)?,
     };
+    log::debug!("replayed {} events", replays.iter().map(|replay| replay.events).sum::<u64>());
     if !replays.iter().any(|replay| replay.ledger.window.has_opened) && !window.is_whole() {
         bail!("{}", replays[0].ledger.why_window_is_empty());
     }
@@ -62,14 +63,17 @@ fn cannot_read(path: &Path) -> String {
 }
 
 fn read_json(source: impl Read) -> Result<Report> {
+    let text = read_text(source, MAX_JSON_BYTES)?
+        .context("it is not a recording, and is past the limit of 256 MiB for a JSON report")?;
+    Report::from_json(&text)
+}
+
+/// None if it is longer than `most_bytes`.
+pub fn read_text(source: impl Read, most_bytes: u64) -> Result<Option<String>> {
     let mut bytes = Vec::new();
-    source.take(MAX_JSON_BYTES + 1).read_to_end(&mut bytes)?;
-    ensure!(
-        bytes.len() as u64 <= MAX_JSON_BYTES,
-        "it is not a recording, and is past the limit of 256 MiB for a JSON report"
-    );
+    source.take(most_bytes + 1).read_to_end(&mut bytes)?;
     // Editors and PowerShell add a byte-order mark, and may save as UTF-16.
-    Report::from_json(&encoding_rs::UTF_8.decode(&bytes).0)
+    Ok((bytes.len() as u64 <= most_bytes).then(|| encoding_rs::UTF_8.decode(&bytes).0.into_owned()))
 }
 
 struct Replay<'a> {
@@ -77,6 +81,7 @@ struct Replay<'a> {
     reader: Reader<BufReader<File>>,
     ledger: Ledger,
     next: Option<Event>,
+    events: u64,
 }
 
 impl<'a> Replay<'a> {
@@ -91,7 +96,7 @@ impl<'a> Replay<'a> {
                     .context("it was cut short before the run began, so there is nothing to report")?,
             );
         }
-        Ok(Self { path, next: reader.next_event()?, reader, ledger })
+        Ok(Self { path, next: reader.next_event()?, reader, ledger, events: 0 })
     }
 
     /// False once there is nothing left.
@@ -101,6 +106,7 @@ impl<'a> Replay<'a> {
             self.next = self.reader.next_event().with_context(|| cannot_read(self.path))?;
         }
         self.ledger.apply(event);
+        self.events += 1;
         Ok(true)
     }
 

@@ -4,6 +4,9 @@ mod arguments;
 mod attached;
 mod diff;
 mod doctor;
+#[cfg(test)]
+mod fuzz;
+mod estimate;
 mod load;
 mod output_file;
 mod outputs;
@@ -40,6 +43,7 @@ pub fn main() -> ExitCode {
     let outcome = match arguments.verb {
         Some(Verb::Report(options)) => report::run(&options),
         Some(Verb::Diff(options)) => diff::run(&options),
+        Some(Verb::Estimate(options)) => estimate::run(&options),
         Some(Verb::Doctor) => doctor::run(),
         None => trace::run(&arguments.trace),
     };

@@ -9,6 +9,7 @@ use std::process;
 use std::time::UNIX_EPOCH;
 
 use anyhow::anyhow;
+use nix::sys::signal::{SigSet, Signal};
 use rustix::fs::{OFlags, PROC_SUPER_MAGIC, fcntl_setfl, statfs};
 
 use crate::capture::launch::{Account, Invoker};
@@ -39,7 +40,10 @@ impl OutputFile {
     /// Opens the destination, emptied, to be written bit by bit.
     pub fn opener(&mut self) -> impl FnOnce() -> io::Result<File> + Send + use<> {
         let (path, account, stream) = (self.path.clone(), self.account.clone(), self.stream.take());
-        move || stream.map_or_else(|| act(account.as_ref(), || File::create(path)), Ok)
+        move || {
+            survive_size_limit();
+            stream.map_or_else(|| act(account.as_ref(), || File::create(path)), Ok)
+        }
     }
 
     pub fn explain(&self, error: &io::Error) -> anyhow::Error {
@@ -48,12 +52,18 @@ impl OutputFile {
 
     /// Makes `bytes` the file's content. If that fails, an older file is left whole where possible.
     pub fn write(self, bytes: &[u8]) -> anyhow::Result<()> {
+        survive_size_limit();
         act(self.account.as_ref(), || match self.stream {
             Some(mut stream) => stream.write_all(bytes),
             None => write_file(&self.path, bytes),
         })
         .map_err(|error| explain(&self.path, self.account.as_ref(), &error))
     }
+}
+
+/// Makes this thread's write past `ulimit -f` an error, where it would otherwise kill us.
+fn survive_size_limit() {
+    let _ = SigSet::from(Signal::SIGXFSZ).thread_block();
 }
 
 fn act<T: Send>(account: Option<&Account>, action: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {

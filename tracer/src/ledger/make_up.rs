@@ -27,6 +27,8 @@ impl MakeUp {
         // The highs of two allocators need not have come together.
         let tensors =
             if usage.torch_allocators == 1 { usage.tensors_high_bytes } else { usage.tensors_bytes };
+        // Counters that were caught changing can show more tensors than there is room for.
+        let tensors = tensors.min(usage.reserved_bytes);
         let new = Self {
             at_ns,
             torch: (usage.torch_allocators > 0).then_some((tensors as u64, usage.reserved_bytes as u64)),

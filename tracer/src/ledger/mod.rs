@@ -90,6 +90,7 @@ impl Ledger {
         self.now_ns = self.now_ns.max(event.at_ns);
         let at_ns = event.at_ns;
         match event.what {
+            What::Began(_) if self.run.is_some() => {}
             What::Began(run) => self.begin(*run, at_ns),
             What::Ended { exit_code } => (self.has_ended, self.exit_code) = (true, exit_code),
             What::Source { source, problem } => {

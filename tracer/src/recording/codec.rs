@@ -6,6 +6,7 @@
 use anyhow::{Context, Result, bail};
 use integer_encoding::VarInt;
 
+use super::polls::{DEVICE_TOTALS, TORCH, TREE_RESIDENT};
 use crate::model::{
     call::{Call, ContextCall, MemoryKind, Via},
     event::{Event, TracedCall, What},
@@ -21,7 +22,7 @@ const FREE: u64 = 3;
 const SET_CONTEXT: u64 = 4;
 
 /// Positions in these lists are part of the format.
-const VENDORS: [Vendor; 3] = [Vendor::Nvidia, Vendor::Amd, Vendor::Intel];
+pub(super) const VENDORS: [Vendor; 3] = [Vendor::Nvidia, Vendor::Amd, Vendor::Intel];
 const KINDS: [MemoryKind; 5] =
     [MemoryKind::Device, MemoryKind::Pooled, MemoryKind::Array, MemoryKind::Managed, MemoryKind::Pinned];
 const PLAIN_CALLERS: [Caller; 4] = [Caller::Native, Caller::Backward, Caller::Cut, Caller::Earlier];
@@ -38,14 +39,14 @@ pub struct Codec {
     reserved_bytes: u64,
 }
 
-fn position<T: PartialEq>(list: &[T], item: &T) -> u64 {
+pub(super) fn position<T: PartialEq>(list: &[T], item: &T) -> u64 {
     list.iter().position(|listed| listed == item).expect("the format lists every variant") as u64
 }
 
-struct Out<'a>(&'a mut Vec<u8>);
+pub(super) struct Out<'a>(&'a mut Vec<u8>);
 
 impl Out<'_> {
-    fn number(&mut self, value: impl VarInt) {
+    pub fn number(&mut self, value: impl VarInt) {
         let mut bytes = [0; 10];
         let len = value.encode_var(&mut bytes);
         self.0.extend_from_slice(&bytes[..len]);
@@ -63,10 +64,10 @@ impl Out<'_> {
     }
 }
 
-struct In<'a, 'b>(&'a mut &'b [u8]);
+pub(super) struct In<'a, 'b>(&'a mut &'b [u8]);
 
 impl In<'_, '_> {
-    fn number<T: VarInt>(&mut self) -> Option<T> {
+    pub fn number<T: VarInt>(&mut self) -> Option<T> {
         let (value, len) = T::decode_var(self.0)?;
         *self.0 = &self.0[len..];
         Some(value)
@@ -77,7 +78,7 @@ impl In<'_, '_> {
         Some(*last)
     }
 
-    fn listed<T: Copy>(&mut self, list: &[T]) -> Option<T> {
+    pub fn listed<T: Copy>(&mut self, list: &[T]) -> Option<T> {
         list.get(self.number::<usize>()?).copied()
     }
 
@@ -97,6 +98,9 @@ impl Codec {
             What::Call(TracedCall { call: Call::Allocate { .. }, .. }) => ALLOCATE,
             What::Call(TracedCall { call: Call::Free { .. }, .. }) => FREE,
             What::Call(TracedCall { call: Call::Context(ContextCall::Set { .. }), .. }) => SET_CONTEXT,
+            What::TreeResident(_) => TREE_RESIDENT,
+            What::DeviceTotals { .. } => DEVICE_TOTALS,
+            What::Torch { .. } => TORCH,
             _ => JSON,
         };
         let mut out = Out(into);
@@ -114,6 +118,15 @@ impl Codec {
                 out.caller(change.caller);
             }
             What::Call(traced) if tag != JSON => self.encode_call(traced, event.at_ns, &mut out),
+            What::TreeResident(resident) => out.tree_resident(resident, event.at_ns),
+            What::DeviceTotals { vendor, totals } => {
+                out.number(position(&VENDORS, vendor));
+                out.device_totals(totals);
+            }
+            What::Torch { began_ns, readings } => {
+                out.number(event.at_ns.wrapping_sub(*began_ns));
+                out.torch(readings);
+            }
             what => {
                 let json = serde_json::to_vec(what).expect("an event has only string keys");
                 out.number(json.len());
@@ -159,6 +172,7 @@ impl Codec {
         let what = match tag {
             TENSOR => self.decode_tensor(&mut input),
             ALLOCATE | FREE | SET_CONTEXT => self.decode_call(tag, at_ns, &mut input),
+            TREE_RESIDENT | DEVICE_TOTALS | TORCH => input.poll(tag, at_ns),
             JSON => match input.number().and_then(|len: usize| input.0.split_off(..len)) {
                 Some(json) => {
                     Some(serde_json::from_slice(json).context("an event is of a kind that is not known")?)

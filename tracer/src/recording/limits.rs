@@ -10,7 +10,7 @@ const MAX_BYTES: u64 = 1 << 48;
 /// More than a century of uptime.
 const MAX_NS: u64 = 1 << 62;
 /// Devices, or processes on them, in one event.
-const MAX_ITEMS: usize = 32_768;
+pub const MAX_ITEMS: usize = 32_768;
 
 fn fit(sizes: impl IntoIterator<Item = u64>) -> bool {
     sizes.into_iter().all(|bytes| bytes <= MAX_BYTES)

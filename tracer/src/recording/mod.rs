@@ -9,9 +9,14 @@
 //! whole events as [`codec`] writes them. A file cut anywhere is therefore whole up to its last
 //! complete chunk. Every later release must read what this one writes.
 
-mod codec;
+#[cfg(test)]
+pub mod arbitrary;
+pub mod codec;
 mod limits;
+mod polls;
 mod reader;
+#[cfg(test)]
+mod tests;
 mod writer;
 
 pub use reader::Reader;
@@ -25,5 +30,7 @@ const VERSION: u32 = 1;
 const CHUNK_BYTES: usize = 256 << 10;
 /// Room for that and then the largest single event.
 const MAX_CHUNK_BYTES: usize = 16 << 20;
+/// A reader refuses a file whose events are more than this many times its size, as a bomb.
+const MAX_EXPANSION: u64 = 200;
 /// How far back the compressor looks, and so how much the reader must keep: a mebibyte.
 const WINDOW_LOG: u32 = 20;

@@ -5,11 +5,10 @@ use std::io::Read;
 use anyhow::{Context, Result, bail, ensure};
 use zstd::stream::raw::{DParameter, Decoder, InBuffer, Operation, OutBuffer};
 
-use super::{MAGIC, MAX_CHUNK_BYTES, VERSION, WINDOW_LOG, codec::Codec, limits::is_plausible};
+use super::{MAGIC, MAX_CHUNK_BYTES, MAX_EXPANSION, VERSION, WINDOW_LOG, codec::Codec, limits::is_plausible};
 use crate::model::event::Event;
 
-/// Each event has its own time, which does not compress, so real recordings shrink by far less.
-const MAX_EXPANSION: u64 = 200;
+/// What a file may expand to beyond [`MAX_EXPANSION`].
 const UNCONDITIONAL_BYTES: u64 = 4 << 20;
 
 const DAMAGED: &str = "it is damaged; copy it again from where it was recorded";
@@ -80,7 +79,7 @@ impl<R: Read> Reader<R> {
         }
         if crc32fast::hash(&stored) != checksum {
             ensure!(
-                stored.ends_with(&[0; 8]) && take(&mut self.source, 8)?.iter().all(|&byte| byte == 0),
+                stored.ends_with(&[0]) && take(&mut self.source, 8)?.iter().all(|&byte| byte == 0),
                 DAMAGED
             );
             return Ok(false);

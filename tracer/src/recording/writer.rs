@@ -10,17 +10,18 @@ use std::{
 use parking_lot::Mutex;
 use zstd::stream::write::Encoder;
 
-use super::{CHUNK_BYTES, MAGIC, MAX_CHUNK_BYTES, VERSION, WINDOW_LOG, codec::Codec};
+use super::{CHUNK_BYTES, MAGIC, MAX_CHUNK_BYTES, MAX_EXPANSION, VERSION, WINDOW_LOG, codec::Codec};
 use crate::model::event::Event;
 
 /// How much of a run is lost if gputrace or the host dies.
 const FLUSH_INTERVAL: Duration = Duration::from_millis(900);
 /// Chunks waiting for the disk: 64 MiB. Past that the recording ends, rather than our memory grow.
 const MAX_WAITING_CHUNKS: usize = 256;
+const EMPTY_ZSTD_BLOCK: [u8; 3] = [0; 3];
 
 /// Compresses and frames chunks of encoded events.
 pub struct Writer<W> {
-    destination: W,
+    pub destination: W,
     compressor: Encoder<'static, Vec<u8>>,
 }
 
@@ -45,7 +46,7 @@ impl<W: Write> Writer<W> {
         Ok(writer.destination)
     }
 
-    fn write_chunk(&mut self, events: &[u8]) -> io::Result<()> {
+    pub fn write_chunk(&mut self, events: &[u8]) -> io::Result<()> {
         if events.is_empty() {
             return Ok(());
         }
@@ -54,7 +55,11 @@ impl<W: Write> Writer<W> {
         }
         self.compressor.write_all(events)?;
         self.compressor.flush()?;
-        let bytes = std::mem::take(self.compressor.get_mut());
+        let mut bytes = std::mem::take(self.compressor.get_mut());
+        // An idle job's polls repeat, and can shrink by more than a reader allows.
+        while (bytes.len() as u64) * MAX_EXPANSION < events.len() as u64 {
+            bytes.extend(EMPTY_ZSTD_BLOCK);
+        }
         let head = [bytes.len() as u32, crc32fast::hash(&bytes)].map(u32::to_le_bytes);
         self.destination.write_all(&[head.as_flattened(), &bytes].concat())
     }

@@ -3,12 +3,15 @@
 mod csv;
 mod diff;
 mod document;
+mod estimate;
 mod folded;
 mod harness;
 mod html;
+mod levels;
 mod markdown;
 mod perfetto;
 mod pprof;
+mod profile;
 pub mod status;
 mod summary;
 mod text;
@@ -19,6 +22,7 @@ use clap::ValueEnum;
 use serde::Serialize;
 
 use crate::{
+    estimate::Estimate,
     model::units::Unit,
     report::{diff::Diff, schema::Report},
 };
@@ -109,6 +113,10 @@ impl PlainFormat {
         self.render(diff, &diff::compose(diff, names, unit))
     }
 
+    pub fn render_estimate(self, estimate: &Estimate, unit: Unit) -> Vec<u8> {
+        self.render(estimate, &estimate::compose(estimate, unit))
+    }
+
     fn render(self, data: &impl Serialize, blocks: &[document::Block]) -> Vec<u8> {
         match self {
             Self::Text => text::render(blocks).into_bytes(),
@@ -119,7 +127,14 @@ impl PlainFormat {
 }
 
 fn json(data: &impl Serialize) -> Vec<u8> {
-    let mut json = serde_json::to_vec_pretty(data).expect("there are only string keys");
-    json.push(b'\n');
-    json
+    let mut json = String::new();
+    // JSON itself escapes only the first 32 of the characters that a terminal obeys.
+    for character in serde_json::to_string_pretty(data).expect("there are only string keys").chars() {
+        if character != '\n' && text::is_unsafe(character) {
+            json += &format!("\\u{:04x}", u32::from(character));
+        } else {
+            json.push(character);
+        }
+    }
+    (json + "\n").into_bytes()
 }

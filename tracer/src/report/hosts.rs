@@ -102,7 +102,15 @@ impl Sums {
 
     /// Each part is its file's name, its report, and how long after the first it began.
     pub fn merge(&self, mut parts: Vec<(String, Report, f64)>) -> Report {
-        let leading = parts[0].1.leading_metric();
+        let leading =
+            parts.iter().map(|part| part.1.leading_metric()).min().unwrap_or(Metric::GpuAllocations);
+        // Every host has a GPU 0.
+        if parts.iter().any(|part| part.1.host.name != parts[0].1.host.name) {
+            for (_, Report { devices, host, .. }, _) in &mut parts {
+                let known = devices.iter_mut().filter(|device| device.uuid.is_some());
+                known.for_each(|device| device.host = Some(host.name.clone()));
+            }
+        }
         let fullest = |report: &Report| {
             report.devices.iter().filter_map(|device| device.peak.get(&leading)?.bytes).max()
         };

@@ -194,6 +194,7 @@ fn devices(totals: &Totals, figures: &Figures<'_>) -> Vec<Device> {
             let (samples, listed) = (device.utilisation, device.listing.as_ref().map(|(_, listed)| listed));
             Device {
                 uuid: device.uuid.clone(),
+                host: None,
                 index: listed.and_then(|listed| listed.index),
                 vendor: device.listing.as_ref().map(|(vendor, _)| *vendor),
                 shares_host_memory: listed.is_some_and(|listed| listed.shares_host_memory),

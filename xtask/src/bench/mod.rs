@@ -7,6 +7,8 @@ mod events;
 mod footprint;
 mod launch;
 mod neighbour;
+mod page;
+mod replay;
 mod rig;
 mod statistics;
 mod step;
@@ -26,6 +28,8 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("step", step::run),
     ("detail", detail::run),
     ("events", events::run),
+    ("replay", replay::run),
+    ("page", page::run),
     ("neighbour", neighbour::run),
     ("launch", launch::run),
     ("footprint", footprint::run),

@@ -38,7 +38,7 @@ impl Summary<'_> {
                 self.size(pools.reserved_bytes),
                 self.size(pools.small_reserved_bytes),
                 blocks.map_or("-".to_owned(), |blocks| {
-                    blocks.sizes.iter().map(|size| size.count).sum::<u64>().to_string()
+                    blocks.sizes.iter().map(|size| size.count).fold(0, u64::saturating_add).to_string()
                 }),
                 self.size(blocks.map(|blocks| blocks.largest_bytes)),
                 cache.retries.to_string(),
@@ -51,18 +51,17 @@ impl Summary<'_> {
             MOST_CACHES,
         );
         let private = self.report.fragmentation.iter().filter_map(|cache| cache.free_blocks.as_ref());
-        let private_bytes: u64 = private.map(|blocks| blocks.private_pool_bytes).sum();
+        let private_bytes: u64 = private.map(|blocks| blocks.private_pool_bytes).fold(0, u64::saturating_add);
         if private_bytes > 0 {
             blocks.push(Block::Paragraph(format!(
                 "The free blocks leave out {} in private pools, such as CUDA graphs'.",
                 self.size(private_bytes)
             )));
         }
-        blocks.extend(self.sparklines());
         blocks
     }
 
-    fn sparklines(&self) -> Vec<Block> {
+    pub fn sparklines(&self) -> Vec<Block> {
         const BARS: [char; 9] = ['.', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
         let timeline = self.report.timeline.thinned(SPARKLINE_WIDTH);
         let lines = [Metric::TorchReserved, Metric::TorchAllocated]
@@ -117,7 +116,7 @@ impl Summary<'_> {
         }
         let mut lines: Vec<_> = lines.into_iter().collect();
         lines.sort_by_key(|(_, (bytes, ..))| Reverse(*bytes));
-        let total_bytes: u64 = holders.iter().map(|holder| holder.bytes).sum();
+        let total_bytes: u64 = holders.iter().map(|holder| holder.bytes).fold(0, u64::saturating_add);
         let rows = lines.into_iter().map(|(label, (bytes, count, largest_bytes))| {
             let share = format!("{:.0}%", 100.0 * bytes as f64 / total_bytes as f64);
             vec![

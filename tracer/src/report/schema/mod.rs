@@ -110,6 +110,9 @@ pub struct MakeUp {
 pub struct Device {
     /// Null for the entry that holds memory whose device could not be told.
     pub uuid: Option<String>,
+    /// Its host's name, in a report of several hosts.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub host: Option<String>,
     /// As the vendor's tools number it, which need not be as the job does.
     pub index: Option<u32>,
     /// Null unless a driver lists it.
@@ -190,9 +193,16 @@ pub struct SourceState {
     pub reason: Option<String>,
 }
 
+impl MakeUp {
+    /// From the tensors outwards.
+    pub fn parts_bytes(&self) -> [Option<u64>; 4] {
+        [self.tensors_bytes, self.cache_bytes, self.other_libraries_bytes, self.context_and_rest_bytes]
+    }
+}
+
 impl Device {
     pub fn label(&self) -> String {
-        match (self.index, &self.uuid) {
+        let label = match (self.index, &self.uuid) {
             (Some(index), _) => match self.vendor {
                 Some(Vendor::Amd) => format!("AMD GPU {index}"),
                 Some(Vendor::Intel) => format!("Intel GPU {index}"),
@@ -200,7 +210,8 @@ impl Device {
             },
             (None, Some(uuid)) => uuid.clone(),
             (None, None) => "unknown device".to_owned(),
-        }
+        };
+        self.host.iter().fold(label, |label, host| format!("{label} of {host}"))
     }
 }
 
