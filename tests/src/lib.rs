@@ -2,10 +2,12 @@
 //!
 //! Everything is built or fetched at first use into [`cache_directory`], which any user can read.
 
+mod browser;
 mod cache;
 mod gpu;
 mod interpreter;
 mod nvidia;
+mod perfetto;
 mod product;
 mod python;
 mod simulator;
@@ -14,10 +16,12 @@ mod tools;
 mod torch;
 mod workloads;
 
+pub use browser::ask_page;
 pub use cache::cache_directory;
 pub use gpu::Gpu;
 pub use interpreter::Interpreter;
 pub use nvidia::{RealDriver, RealRuntime};
+pub use perfetto::read_perfetto_trace;
 pub use product::gputrace_binary;
 pub use simulator::Simulator;
 pub use tools::find_program;

@@ -28,24 +28,29 @@ impl Unit {
     }
 
     pub fn format(self, bytes: u64) -> String {
-        let (name, size_bytes, decimals) = match self {
-            Self::Auto => {
-                return match bytes {
-                    0..0x400 => Self::Bytes,
-                    0x400..0x10_0000 => Self::KiB,
-                    0x10_0000..0x4000_0000 => Self::MiB,
-                    _ => Self::GiB,
-                }
-                .format(bytes);
+        match self.scale(bytes) {
+            (name, _, 0) => format!("{bytes} {name}"),
+            (name, size_bytes, decimals) => format!("{:.decimals$} {name}", bytes as f64 / size_bytes),
+        }
+    }
+
+    /// The name and size of the unit that `bytes` is shown in, and with how many decimals.
+    pub fn scale(self, bytes: u64) -> (&'static str, f64, usize) {
+        match self {
+            Self::Auto => match bytes {
+                0..0x400 => Self::Bytes,
+                0x400..0x10_0000 => Self::KiB,
+                0x10_0000..0x4000_0000 => Self::MiB,
+                _ => Self::GiB,
             }
-            Self::Bytes => return format!("{bytes} B"),
+            .scale(bytes),
+            Self::Bytes => ("B", 1.0, 0),
             Self::KiB => ("KiB", 1024.0, 1),
             Self::MiB => ("MiB", 1_048_576.0, 1),
             Self::GiB => ("GiB", 1_073_741_824.0, 2),
             Self::MB => ("MB", 1e6, 1),
             Self::GB => ("GB", 1e9, 2),
-        };
-        format!("{:.decimals$} {name}", bytes as f64 / size_bytes)
+        }
     }
 }
 
@@ -82,6 +87,10 @@ pub fn parse_size(text: &str) -> Result<u64, String> {
 
 pub fn seconds(nanoseconds: u64) -> f64 {
     nanoseconds as f64 / 1e9
+}
+
+pub fn nanoseconds(seconds: f64) -> u64 {
+    (seconds * 1e9).round() as u64
 }
 
 #[cfg(test)]

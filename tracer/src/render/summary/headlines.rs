@@ -8,7 +8,7 @@ use crate::{
 };
 
 impl Summary<'_> {
-    pub fn title(&self) -> Block {
+    pub fn title(&self) -> String {
         let report = self.report;
         let job = match (report.tree.pid, &report.cgroup) {
             (Some(pid), _) => report
@@ -31,7 +31,7 @@ impl Summary<'_> {
                 .map(|(word, seconds)| Some(format!(" {word} {}", time(seconds?))));
             [Some("; peaks".to_owned()), phase].into_iter().chain(bounds).flatten()
         });
-        Block::Title(format!("{job} {outcome}{}", window.collect::<String>()))
+        format!("{job} {outcome}{}", window.collect::<String>())
     }
 
     pub fn headlines(&self) -> Block {
@@ -107,12 +107,7 @@ impl Summary<'_> {
     }
 
     fn make_up_phrase(&self, make_up: &MakeUp, peak_bytes: Option<u64>) -> String {
-        let parts = self.parts([
-            make_up.tensors_bytes,
-            make_up.cache_bytes,
-            make_up.other_libraries_bytes,
-            make_up.context_and_rest_bytes,
-        ]);
+        let parts = self.parts(make_up.parts_bytes());
         if Some(make_up.total_bytes) == peak_bytes {
             format!("= {parts}")
         } else {
@@ -125,26 +120,30 @@ impl Summary<'_> {
     }
 
     /// Tensors, cache, other libraries and the rest, as a sum.
-    pub fn parts(&self, [tensors, cache, others, rest]: [Option<u64>; 4]) -> String {
-        let rest_name = match (others, tensors) {
-            (Some(_), _) => "context and the rest",
-            (None, Some(_)) => "other libraries, context and the rest",
-            (None, None) => "allocations, context and the rest",
-        };
-        let parts = [
-            (tensors, "tensors"),
-            (cache, "allocator cache"),
-            if tensors.is_some() {
-                (others.filter(|&bytes| bytes > 0), "other libraries")
-            } else {
-                (others, "allocations")
-            },
-            (rest, rest_name),
-        ];
-        let parts: Vec<_> = parts
+    pub fn parts(&self, parts_bytes: [Option<u64>; 4]) -> String {
+        let parts: Vec<_> = named_parts(parts_bytes)
             .into_iter()
             .filter_map(|(bytes, name)| Some(format!("{} {name}", self.size(bytes?))))
             .collect();
         parts.join(" + ")
     }
+}
+
+/// A part's name depends on which of those before it could be told apart.
+pub fn named_parts([tensors, cache, others, rest]: [Option<u64>; 4]) -> [(Option<u64>, &'static str); 4] {
+    let rest_name = match (others, tensors) {
+        (Some(_), _) => "context and the rest",
+        (None, Some(_)) => "other libraries, context and the rest",
+        (None, None) => "allocations, context and the rest",
+    };
+    [
+        (tensors, "tensors"),
+        (cache, "allocator cache"),
+        if tensors.is_some() {
+            (others.filter(|&bytes| bytes > 0), "other libraries")
+        } else {
+            (others, "allocations")
+        },
+        (rest, rest_name),
+    ]
 }

@@ -6,7 +6,8 @@ mod remarks;
 mod tables;
 mod verdicts;
 
-pub use tables::section;
+pub use headlines::named_parts;
+pub use tables::{meaning, process_weight, section};
 
 use super::document::Block;
 use crate::{
@@ -16,7 +17,7 @@ use crate::{
 
 pub fn compose(report: &Report, unit: Unit) -> Vec<Block> {
     let summary = Summary { report, unit };
-    let mut blocks = vec![summary.title(), summary.headlines()];
+    let mut blocks = vec![Block::Title(summary.title()), summary.headlines()];
     blocks.extend(summary.budgets());
     blocks.extend(summary.findings());
     blocks.extend(summary.warnings());
@@ -29,28 +30,29 @@ pub fn compose(report: &Report, unit: Unit) -> Vec<Block> {
     blocks.extend(summary.devices());
     blocks.extend(summary.processes());
     blocks.extend(summary.cache());
+    blocks.extend(summary.sparklines());
     blocks.extend(summary.notes());
     blocks.push(summary.host());
     blocks
 }
 
-struct Summary<'a> {
-    report: &'a Report,
-    unit: Unit,
+pub struct Summary<'a> {
+    pub report: &'a Report,
+    pub unit: Unit,
 }
 
 impl Summary<'_> {
-    fn device_label(&self, uuid: Option<&str>) -> String {
+    pub fn device_label(&self, uuid: Option<&str>) -> String {
         uuid.and_then(|uuid| self.report.device(Some(uuid))).map_or("-".to_owned(), Device::label)
     }
 
     /// A dash where the value is unknown.
-    fn size(&self, bytes: impl Into<Option<u64>>) -> String {
+    pub fn size(&self, bytes: impl Into<Option<u64>>) -> String {
         bytes.into().map_or("-".to_owned(), |bytes| self.unit.format(bytes))
     }
 }
 
-fn time(seconds: f64) -> String {
+pub fn time(seconds: f64) -> String {
     match seconds {
         ..0.1 => format!("{:.0} ms", seconds * 1000.0),
         ..10.0 => format!("{seconds:.2} s"),
@@ -59,7 +61,7 @@ fn time(seconds: f64) -> String {
     }
 }
 
-fn process_name(process: &Process) -> String {
+pub fn process_name(process: &Process) -> String {
     match &process.script {
         Some(script) => format!("{} {script}", process.name),
         None => process.name.clone(),

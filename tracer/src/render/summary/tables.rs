@@ -6,13 +6,13 @@ use super::{Summary, list, process_name, time};
 use crate::{
     model::figure::{Figure, Metric},
     render::document::{Block, Column, Table},
-    report::schema::{Held, Peaks, describe_frame, own_frame, shows_gpu_use},
+    report::schema::{Held, Peaks, Process, describe_frame, own_frame, shows_gpu_use},
 };
 
 /// The JSON report has the rest.
 const MOST_ROWS: usize = 10;
 
-fn meaning(metric: Metric) -> &'static str {
+pub fn meaning(metric: Metric) -> &'static str {
     match metric {
         Metric::TorchAllocated => "live tensors",
         Metric::TorchReserved => "tensors and allocator cache",
@@ -88,11 +88,7 @@ impl Summary<'_> {
         section("Peaks by device", columns, rows.collect(), usize::MAX)
     }
 
-    pub fn processes(&self) -> Vec<Block> {
-        let mut processes: Vec<_> = self.report.processes.iter().collect();
-        if processes.len() < 2 {
-            return Vec::new();
-        }
+    pub fn process_metrics(&self) -> Vec<Metric> {
         let wanted = [
             Metric::TorchAllocated,
             Metric::GpuAllocations,
@@ -100,9 +96,16 @@ impl Summary<'_> {
             Metric::HostRss,
             Metric::HostPss,
         ];
-        let metrics = Self::metrics_in(&wanted, processes.iter().map(|process| &process.peak));
-        let weight = [Metric::GpuProcess, Metric::GpuAllocations, Metric::HostRss];
-        processes.sort_by_key(|process| Reverse(weight.map(|metric| process.peak[&metric].bytes)));
+        Self::metrics_in(&wanted, self.report.processes.iter().map(|process| &process.peak))
+    }
+
+    pub fn processes(&self) -> Vec<Block> {
+        let mut processes: Vec<_> = self.report.processes.iter().collect();
+        if processes.len() < 2 {
+            return Vec::new();
+        }
+        let metrics = self.process_metrics();
+        processes.sort_by_key(|process| Reverse(process_weight(process)));
         let mut columns = vec![Column::number("Pid"), Column::text("Process")];
         columns.extend(metrics.iter().map(|metric| Column::number(metric.name())));
         let rows = processes.iter().map(|process| {
@@ -175,6 +178,11 @@ impl Summary<'_> {
         facts.extend(held.free_bytes.map(|bytes| format!("{} was free", self.size(bytes))));
         format!("When memory last ran out, {}.", facts.join("; "))
     }
+}
+
+/// Orders processes by their GPU memory, and then by their host memory.
+pub fn process_weight(process: &Process) -> [Option<u64>; 3] {
+    [Metric::GpuProcess, Metric::GpuAllocations, Metric::HostRss].map(|metric| process.peak[&metric].bytes)
 }
 
 /// Nothing at all if there are no rows.

@@ -99,8 +99,9 @@ fn by_step(report: &Report, steps: &Steps, device: Option<&Device>) -> Option<St
     let step_count = growth.intervals * (floor.bucket_ns / Steps::FLOOR_NS_A_STEP) as f64;
     let step_bytes = (growth.bytes() as f64 / step_count).round().max(1.0) as u64;
     let room = device.and_then(|device| room_bytes(device, summary.metric));
-    let end = room.map_or(String::new(), |bytes| {
-        format!("; at that rate the device is full in about {} more steps", bytes / step_bytes)
+    let end = room.map_or(String::new(), |bytes| match bytes / step_bytes {
+        0 | 1 => "; at that rate the device is full within two steps".to_owned(),
+        steps => format!("; at that rate the device is full in about {steps} more steps"),
     });
     Some(format!(
         "What is held between steps keeps growing, by {} a step, to {}{end}.",

@@ -169,12 +169,14 @@ impl Timeline {
     }
 }
 
+/// It is in Python's library or a package, and not the job's own code.
+pub fn is_installed(frame: &Frame) -> bool {
+    ["/site-packages/", "/dist-packages/", "/lib/python3"].iter().any(|part| frame.file.contains(part))
+        || frame.file.starts_with("<frozen")
+}
+
 /// The line of the job's own that a stack passed through last.
 pub fn own_frame(stack: &[Frame]) -> Option<&Frame> {
-    let is_installed = |frame: &&Frame| {
-        ["/site-packages/", "/dist-packages/", "/lib/python3"].iter().any(|part| frame.file.contains(part))
-            || frame.file.starts_with("<frozen")
-    };
     let is_torch = |frame: &&Frame| is_installed(frame) && frame.file.contains("/torch/");
     stack
         .iter()
