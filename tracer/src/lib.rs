@@ -7,6 +7,7 @@
 
 pub mod capture;
 pub mod cli;
+pub mod estimate;
 pub mod ledger;
 pub mod model;
 pub mod recording;

@@ -4,6 +4,7 @@ use std::{ffi::OsString, path::PathBuf, time::Duration};
 
 use clap::{Args, Parser, Subcommand};
 
+use super::estimate::EstimateArguments;
 use crate::{
     ledger::window::Window,
     model::{Pid, units::Unit},
@@ -48,6 +49,8 @@ pub enum Verb {
     Report(ReportArguments),
     /// Compare two runs, from recordings or JSON reports
     Diff(DiffArguments),
+    /// Say whether a model fits a device for inference, and the largest batch and context that do
+    Estimate(EstimateArguments),
     /// Say what works on this host, and how to fix the rest
     Doctor,
 }
