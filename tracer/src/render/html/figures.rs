@@ -96,8 +96,8 @@ pub fn free_blocks(summary: &Summary<'_>) -> String {
         let mut classes = BTreeMap::<u32, (u64, u64)>::new();
         for size in &free.sizes {
             let (count, bytes) = classes.entry(size.bytes.max(1).ilog2()).or_default();
-            *count += size.count;
-            *bytes += size.count * size.bytes;
+            *count = count.saturating_add(size.count);
+            *bytes = bytes.saturating_add(size.count.saturating_mul(size.bytes));
         }
         let most_bytes = classes.values().map(|(_, bytes)| *bytes).max().unwrap_or(0).max(1);
         let rows = classes.iter().rev().map(|(&power, &(count, bytes))| {
