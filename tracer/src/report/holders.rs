@@ -13,11 +13,14 @@ use crate::{
     },
     model::{
         figure::{Figure, Metric, Quality},
-        stack::{Caller, Frame},
+        stack::{Caller, Frame, StackId},
     },
 };
 
 const SIZES_LISTED: usize = 8;
+
+/// The Python stack and the native one.
+type Stacks = (Caller, Option<StackId>);
 
 #[derive(Default)]
 pub struct AllHolders {
@@ -79,7 +82,7 @@ impl Figures<'_> {
             let native = origin.native.and_then(|sample| self.0.unwound.get(&sample).copied());
             groups.entry((origin.caller, native)).or_default().push((bytes, tally));
         }
-        let describe = |((caller, native), members): ((Caller, Option<u32>), Vec<(u64, Tally)>)| {
+        let describe = |((caller, native), members): (Stacks, Vec<(u64, Tally)>)| {
             let mut counts = BTreeMap::<u64, u64>::new();
             members
                 .iter()

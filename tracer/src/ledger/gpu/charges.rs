@@ -4,6 +4,8 @@
 //! cover. Where a call may or may not be in a reading, it is assumed to be: that can only make the
 //! figure too low, which a sampled figure may be, and never too high.
 
+use std::collections::VecDeque;
+
 use super::{Account, GpuProcess, Sight};
 use crate::{
     ledger::{
@@ -19,6 +21,8 @@ use crate::{
 /// with, a first reading this soon after one is not carried.
 const FREE_SETTLES_NS: u64 = 50_000_000;
 
+const SURPRISES_KEPT: usize = 16;
+
 #[derive(Clone, Copy)]
 struct Free {
     account: usize,
@@ -31,11 +35,11 @@ pub struct Charges {
     /// The last usable reading. A device that lists the process without a figure has none.
     readings: Vec<(DeviceId, Option<i64>)>,
     began_ns: u64,
-    ended_ns: u64,
     /// Readings from before this no longer hold.
     expired_ns: u64,
-    /// How far the last reading exceeded the figure carried up to it.
-    surprise_bytes: i64,
+    /// When a reading exceeded the figure carried up to it, and by how much; the latest few. A
+    /// call that spans several polls shows in the first, and returns after the last.
+    surprises: VecDeque<(u64, i64)>,
     /// The latest call, if it was a free.
     last_free: Option<Free>,
     /// What the peak would have been had the first reading's overhead been known from the start.
@@ -96,8 +100,9 @@ impl Charges {
         if block.kind == MemoryKind::Pooled {
             cover(&mut self.pool_slack_bytes);
         }
-        if entered_ns < self.ended_ns {
-            cover(&mut self.surprise_bytes);
+        for (_, surprise_bytes) in self.surprises.iter_mut().filter(|(polled_ns, _)| entered_ns < *polled_ns)
+        {
+            cover(surprise_bytes);
         }
     }
 
@@ -204,8 +209,11 @@ impl GpuProcess {
             self.charges.note_overhead((total_bytes - before.allocations_bytes).max(0));
         }
         self.charges.readings = readings;
-        self.charges.surprise_bytes = surprise_bytes;
-        (self.charges.began_ns, self.charges.ended_ns) = (began_ns, at_ns);
+        self.charges.surprises.extend(Some((at_ns, surprise_bytes)).filter(|_| surprise_bytes > 0));
+        if self.charges.surprises.len() > SURPRISES_KEPT {
+            self.charges.surprises.pop_front();
+        }
+        self.charges.began_ns = began_ns;
         self.evidence.may_have_new_device = false;
         self.place_accounts(totals);
     }
