@@ -21,9 +21,10 @@ use tracer_common::{
 };
 
 use crate::{
-    kernel::{Task, current_tid, now_ns},
+    kernel::{Task, current_tgid, current_tid, now_ns},
     ring::Record,
     shared::{WANTS_STACKS, entry},
+    tensors::is_autograd_thread,
 };
 use window::{Stretch, Window};
 
@@ -32,7 +33,7 @@ const LOST: u64 = 1;
 
 /// A stack is recognised by its addresses, but new code can take the address of code that was freed.
 /// So its contents are checked too: on each early use, and then now and again.
-const CHECKED_USES: u32 = 16;
+const CHECKED_USES: u32 = 8;
 const USES_BETWEEN_CHECKS: u32 = 128;
 const TIME_BETWEEN_CHECKS_NS: u64 = 1_000_000_000;
 
@@ -50,6 +51,10 @@ struct Thread {
     /// Where its `PyThreadState` was last found, and the head of the list that led there.
     list: u64,
     state: u64,
+    /// The last state in the list that had its id, with frames or without.
+    own_state: u64,
+    /// Non-zero if it keeps one state for life, as a main thread and autograd's threads do.
+    is_long_lived: u64,
     /// The address of its innermost frame, or zero.
     frame: u64,
     /// Of the addresses in its stack.
@@ -112,6 +117,7 @@ fn current_thread() -> Option<&'static mut Thread> {
     PYTHON_THREADS.insert(tid, PYTHON_BLANK.get(0)?, BPF_ANY.into()).ok()?;
     let thread = entry(&PYTHON_THREADS, &tid)?;
     thread.pointer = Task::current().thread_pointer();
+    thread.is_long_lived = (tid == current_tgid() || is_autograd_thread()).into();
     Some(thread)
 }
 

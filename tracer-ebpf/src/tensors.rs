@@ -56,7 +56,7 @@ fn torch_out_of_memory(context: ProbeContext) -> u32 {
 }
 
 #[inline(always)]
-fn is_autograd_thread() -> bool {
+pub fn is_autograd_thread() -> bool {
     bpf_get_current_comm().is_ok_and(|name| {
         let [start, _]: [u64; 2] = zerocopy::transmute!(name);
         start == u64::from_ne_bytes(*b"pt_autog")

@@ -9,6 +9,7 @@ use super::{
     mix,
     window::{Window, copy},
 };
+use crate::kernel::{current_tgid, current_tid};
 
 /// How many of the interpreter's threads are searched, newest first.
 const MAX_THREADS: u32 = 256;
@@ -27,8 +28,7 @@ const UNKNOWN_FRAME: u64 = u64::MAX;
 #[inline(always)]
 pub fn take_frames(interpreter: &Interpreter, thread: &mut Thread) -> bool {
     let layout = &interpreter.layout;
-    recall(layout, thread);
-    if thread.frame == 0 {
+    if !recall(layout, thread) {
         let main = word_at(interpreter.runtime + u64::from(layout.runtime_main_interpreter));
         thread.list = main.wrapping_add(layout.interpreter_threads.into());
         search(layout, thread);
@@ -52,25 +52,34 @@ fn word_at(address: u64) -> u64 {
     word
 }
 
-/// Takes the innermost frame from the thread state that was found last time, if it is still in use.
+/// Takes the innermost frame from the thread state that was found last time. Says whether that
+/// settles the matter, since a search costs two reads for each thread.
 #[inline(never)]
-fn recall(layout: &Layout, thread: &mut Thread) {
+fn recall(layout: &Layout, thread: &mut Thread) -> bool {
     let frame = own_frame(layout, thread);
+    if thread.is_long_lived != 0 {
+        thread.frame = frame;
+        // The threads of the backward pass mostly have no frames, and make half of all tensors.
+        return frame != 0 || (is_own(layout, thread) != 0 && current_tid() != current_tgid());
+    }
     // Freed memory may keep the id, but the list no longer leads to it.
     let previous = thread.window.word(THREAD_PREVIOUS);
     let link = select(is_zero(previous), thread.list, previous.wrapping_add(THREAD_NEXT.into()));
     thread.frame = frame & is_zero(word_at(link) ^ thread.state);
+    thread.frame != 0
 }
 
 /// The holder of the GIL would be the wrong thread: PyTorch releases it inside operators.
 #[inline(never)]
 fn search(layout: &Layout, thread: &mut Thread) {
-    thread.state = word_at(thread.list);
+    (thread.state, thread.own_state) = (word_at(thread.list), 0);
     for _ in 0..MAX_THREADS {
         // A thread that has yet to start may carry its creator's id, but has no frame.
         thread.frame = own_frame(layout, thread);
+        thread.own_state = select(is_own(layout, thread), thread.state, thread.own_state);
         let next = thread.window.word(THREAD_NEXT) & is_zero(thread.frame);
         if next == 0 {
+            thread.state = thread.own_state;
             return;
         }
         thread.state = next;
@@ -81,14 +90,20 @@ fn search(layout: &Layout, thread: &mut Thread) {
 /// Loads the thread state, and returns its innermost frame if it is this thread's.
 #[inline(always)]
 fn own_frame(layout: &Layout, thread: &mut Thread) -> u64 {
-    let Thread { window, state, pointer, .. } = thread;
+    let Thread { window, state, .. } = thread;
     window.load_through(*state, layout.thread_id);
     let holder = select(
         u64::from(layout.has_cframe).wrapping_neg(),
         window.word(layout.thread_frame).wrapping_add(layout.cframe_frame.into()),
         state.wrapping_add(layout.thread_frame.into()),
     );
-    word_at(holder) & is_zero(pointer.wrapping_sub(window.word(layout.thread_id)) >> DESCRIPTOR_BITS)
+    word_at(holder) & is_own(layout, thread)
+}
+
+/// A mask: whether the thread state that was last loaded has this thread's id.
+#[inline(always)]
+fn is_own(layout: &Layout, thread: &Thread) -> u64 {
+    is_zero(thread.pointer.wrapping_sub(thread.window.word(layout.thread_id)) >> DESCRIPTOR_BITS)
 }
 
 #[inline(never)]
