@@ -31,10 +31,38 @@ impl Cgroup {
             own("0::/", "/sys/fs/cgroup")?.ancestors().find(passes_memory_on).map(Path::to_owned)
         };
         let parent = first_version.or_else(second_version).context("no memory controller")?;
+        Self::beneath(&parent, is_first_version)
+    }
+
+    /// One of version 2, which has no memory controller on a host that mounts both versions.
+    pub fn unified() -> Result<Self> {
+        let own = Self::new().ok().filter(|own| !own.is_first_version);
+        own.map_or_else(|| Self::beneath(Path::new("/sys/fs/cgroup/unified"), false), Ok)
+    }
+
+    pub fn child(&self) -> Result<Self> {
+        Self::beneath(&self.directory, self.is_first_version)
+    }
+
+    fn beneath(parent: &Path, is_first_version: bool) -> Result<Self> {
         let directory = tempfile::Builder::new().prefix("gputrace-test-").tempdir_in(parent)?.keep();
         let cgroup = Self { directory, is_first_version };
         ensure!(cgroup.directory.join("cgroup.procs").exists(), "no cgroups are mounted");
         Ok(cgroup)
+    }
+
+    pub fn path(&self) -> &str {
+        self.directory.to_str().expect("a plain path")
+    }
+
+    pub fn admit(&self, pid: u64) -> Result<()> {
+        Ok(fs::write(self.directory.join("cgroup.procs"), pid.to_string())?)
+    }
+
+    /// By the kernel's own count, which version 2 keeps from Linux 5.19.
+    pub fn peak_bytes(&self) -> Option<u64> {
+        let name = if self.is_first_version { "memory.max_usage_in_bytes" } else { "memory.peak" };
+        fs::read_to_string(self.directory.join(name)).ok()?.trim().parse().ok()
     }
 
     /// Past this, the kernel kills rather than swaps.

@@ -6,6 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 use std::time::Duration;
 
@@ -26,16 +27,26 @@ pub const POLLS_MS: u64 = 1200;
 
 const NOBODY: u32 = 65534;
 
+static TRACERS: AtomicUsize = AtomicUsize::new(0);
+
 /// Something a test cannot do without, and cannot provide for itself.
 #[derive(Clone, Copy)]
 pub enum Need {
     Root,
     /// A program on `PATH`, such as `sudo` or `micromamba`.
     Program(&'static str),
+    /// A library that the system's loader knows, by its soname.
+    Library(&'static str),
     /// For tests that expect NVIDIA's real libraries to be absent, or to find no device.
     NoRealGpu,
     /// The right to make a cgroup with a memory limit.
     MemoryCgroup,
+    /// For tests that tell the host's pids from those of a namespace.
+    HostPids,
+    /// The right to make a cgroup of version 2, whatever its controllers.
+    UnifiedCgroup,
+    /// Linux 5.10, which is too old for the probes.
+    OldKernel,
 }
 
 impl Need {
@@ -43,9 +54,21 @@ impl Need {
         match self {
             Self::Root => (!is_root()).then(|| "needs root".into()),
             Self::Program(name) => find_program(name).is_none().then(|| format!("needs {name}")),
+            Self::Library(name) => {
+                let cache = fs::read("/etc/ld.so.cache").unwrap_or_default();
+                (!String::from_utf8_lossy(&cache).contains(name)).then(|| format!("needs {name}"))
+            }
+            Self::HostPids => (!fs::read_link("/proc/self/ns/pid")
+                .is_ok_and(|it| it == Path::new("pid:[4026531836]")))
+            .then(|| "needs the host's PID namespace".into()),
             Self::NoRealGpu => Path::new("/proc/driver/nvidia")
                 .exists()
                 .then(|| "needs a host without an NVIDIA driver".into()),
+            Self::OldKernel => (!rustix::system::uname().release().to_bytes().starts_with(b"5.10."))
+                .then(|| "needs Linux 5.10, which `cargo xtask vm-test` boots".into()),
+            Self::UnifiedCgroup => {
+                Cgroup::unified().err().map(|error| format!("needs a cgroup of version 2: {error:#}"))
+            }
             Self::MemoryCgroup => {
                 Cgroup::new().err().map(|error| format!("needs a memory cgroup: {error:#}"))
             }
@@ -184,6 +207,17 @@ impl Machine {
         Ok(copy)
     }
 
+    /// Builds a file of `tests/workloads` with a compiler's command, which must take `-o`.
+    pub fn compile(&self, compiler: &[&str], source: &str) -> Result<PathBuf> {
+        let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("workloads").join(source);
+        let program = self.scratch.path().join(source.file_stem().unwrap_or_default());
+        let mut command = Command::new(compiler[0]);
+        command.args(&compiler[1..]).arg("-o").arg(&program).arg(&source);
+        let status = command.env("GOCACHE", testbed::cache_directory()?.join("go")).status()?;
+        ensure!(status.success(), "cannot compile {}", source.display());
+        Ok(program)
+    }
+
     /// The scripted C workload.
     pub fn script(&self, script: &str) -> Job {
         vec![self.workloads.scripted.clone().into(), script.into()]
@@ -242,7 +276,12 @@ impl Machine {
 
     /// Starts a job under gputrace; its input and output are the tracer's.
     pub fn launch(&self, options: &[&str], job: &Job) -> Result<Tracer> {
-        self.start_tracer(|command| command.args(options).arg("--").args(job))
+        self.launch_behind(&[], options, job)
+    }
+
+    /// The same, with gputrace itself started by a command such as `unshare`.
+    pub fn launch_behind(&self, wrapper: &[&str], options: &[&str], job: &Job) -> Result<Tracer> {
+        self.start_tracer(wrapper, |command| command.args(options).arg("--").args(job))
     }
 
     /// Runs a job under gputrace to its successful end.
@@ -252,22 +291,29 @@ impl Machine {
 
     /// Attaches to a running job, and waits until tracing is live.
     pub fn attach(&self, options: &[&str], job: &Process) -> Result<Tracer> {
-        let pid = job.pid().to_string();
-        let mut tracer = self.start_tracer(|command| command.args(options).args(["--pid", &pid]))?;
+        self.attach_by(&[options, &["--pid", &job.pid().to_string()]].concat())
+    }
+
+    /// The same, where the options name the target.
+    pub fn attach_by(&self, options: &[&str]) -> Result<Tracer> {
+        let mut tracer = self.start_tracer(&[], |command| command.args(options))?;
         tracer.process.expect_on_stderr("gputrace: attached to")?;
         Ok(tracer)
     }
 
-    fn start_tracer(&self, finish: impl FnOnce(&mut Command) -> &mut Command) -> Result<Tracer> {
-        let report_path = self.scratch.path().join("report.json");
-        // An earlier run's report must not pass for this one's.
-        if report_path.exists() {
-            fs::remove_file(&report_path)?;
-        }
-        Ok(Tracer {
-            process: Process::spawn(finish(self.gputrace()?.arg("-o").arg(&report_path)))?,
-            report_path,
-        })
+    fn start_tracer(
+        &self,
+        wrapper: &[&str],
+        finish: impl FnOnce(&mut Command) -> &mut Command,
+    ) -> Result<Tracer> {
+        // Another run's report must not pass for this one's.
+        let report_path =
+            self.scratch.path().join(format!("report-{}.json", TRACERS.fetch_add(1, Ordering::Relaxed)));
+        let mut words: Job = wrapper.iter().map(Into::into).collect();
+        words.push(self.gputrace()?.get_program().into());
+        let mut command = self.command(&words[0]);
+        command.args(&words[1..]).arg("-o").arg(&report_path);
+        Ok(Tracer { process: Process::spawn(finish(&mut command))?, report_path })
     }
 }
 

@@ -1,24 +1,37 @@
 //! Runs the real gputrace binary on workloads whose true figures are known.
 
 mod allocations;
+mod allocators;
+mod amd;
 mod cgroup;
+mod chosen_devices;
+mod containers;
+mod damage;
 mod degraded;
 mod devices;
 mod dialogue;
+mod drm_host;
 mod failures;
 mod findings;
 mod fragmentation;
 mod harness;
 mod holders;
+mod intel;
+mod kernels;
 mod launch;
 mod libraries;
 mod native_stacks;
 mod nvml;
+mod nvml_versions;
 mod outputs;
+mod overlays;
 mod phases;
 mod process;
 mod python_stacks;
+mod random_calls;
+mod random_job;
 mod report;
+mod return_probes;
 mod safety;
 mod shared_pages;
 mod simulator;
@@ -41,8 +54,15 @@ fn main() -> ExitCode {
         devices::trials(),
         libraries::trials(),
         tree::trials(),
+        kernels::trials(),
         shared_pages::trials(),
         nvml::trials(),
+        nvml_versions::trials(),
+        chosen_devices::trials(),
+        allocators::trials(),
+        random_calls::trials(),
+        amd::trials(),
+        intel::trials(),
         torch::trials(),
         fragmentation::trials(),
         failures::trials(),
@@ -51,6 +71,10 @@ fn main() -> ExitCode {
         phases::trials(),
         native_stacks::trials(),
         python_stacks::trials(),
+        containers::trials(),
+        overlays::trials(),
+        return_probes::trials(),
+        damage::trials(),
         degraded::trials(),
         outputs::trials(),
         safety::trials(),

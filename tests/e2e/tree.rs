@@ -22,6 +22,7 @@ pub fn trials() -> Vec<Trial> {
         exec_frees_everything,
         exec_from_a_thread_is_followed,
         threads_are_one_process,
+        faults_on_every_cpu_stay_within_the_stated_error,
         a_process_outlives_its_leader_thread,
         orphans_stay_in_the_tree,
         attaching_finds_existing_and_new_descendants,
@@ -145,6 +146,16 @@ fn threads_are_one_process() -> Result<()> {
     let report = trace(&format!("device 0 {threads} join alloc a 2M touch b 32M rss"))?;
     assert_peaks(&report, GIB + 2 * MIB);
     assert_eq!(report.list("processes").len(), 1);
+    Ok(())
+}
+
+fn faults_on_every_cpu_stay_within_the_stated_error() -> Result<()> {
+    let threads: String = (0..32).map(|n| format!("thread {{ touch h{n} 8M }} ")).collect();
+    // The last touch puts the peak after the threads' stacks have gone.
+    let report = trace(&format!("{threads} join rss touch a 8M rss"))?;
+    let peak = report.tree().peak("host_rss");
+    let error_bytes = peak.assert_quality("approximate").json["error_bytes"].as_u64().expect("a bound");
+    peak.assert_near(report.output.numbers("rss")[1], error_bytes);
     Ok(())
 }
 

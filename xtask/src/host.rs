@@ -15,6 +15,7 @@ pub struct Package {
 }
 
 pub const BPFTRACE: Package = Package { name: "bpftrace", test: "command -v bpftrace" };
+pub const GO: Package = Package { name: "golang-go", test: "command -v go" };
 pub const PROCPS: Package = Package { name: "procps", test: "command -v pkill" };
 pub const SUDO: Package = Package { name: "sudo", test: "command -v sudo" };
 pub const VENV: Package = Package {

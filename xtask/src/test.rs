@@ -19,7 +19,7 @@ pub struct Options {
 pub fn run(options: &Options) -> Result<ExitCode> {
     let has_root = host::is_root() || host::can_sudo();
     if has_root {
-        host::install(&[host::PROCPS, host::SUDO, host::VENV])?;
+        host::install(&[host::GO, host::PROCPS, host::SUDO, host::VENV])?;
     } else {
         eprintln!("xtask: without root or sudo, the eBPF tests are skipped");
     }

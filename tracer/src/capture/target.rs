@@ -1,6 +1,8 @@
 //! What to trace.
 
-use anyhow::{Result, bail};
+use std::path::Path;
+
+use anyhow::{Result, bail, ensure};
 use procfs::process::Process;
 
 use super::sensors::cgroup::Cgroup;
@@ -38,7 +40,7 @@ impl Target {
         Ok(Self::Running(status.tgid as Pid))
     }
 
-    pub fn cgroup(path: &std::path::Path) -> Result<Self> {
+    pub fn cgroup(path: &Path) -> Result<Self> {
         let cgroup = Cgroup::named(path)?;
         if cgroup.members().is_empty() {
             bail!(
@@ -64,6 +66,17 @@ impl Target {
     pub fn is_running(&self) -> bool {
         !matches!(self, Self::Held(_))
     }
+}
+
+/// In another PID namespace's `/proc`, the job's pids would name strangers.
+pub fn ensure_own_procfs() -> Result<()> {
+    let own =
+        std::fs::read_link("/proc/self").is_ok_and(|pid| pid == Path::new(&std::process::id().to_string()));
+    ensure!(
+        own,
+        "/proc is not that of gputrace's PID namespace; mount its own there, as `unshare --mount-proc` does"
+    );
+    Ok(())
 }
 
 impl std::fmt::Display for Target {

@@ -9,7 +9,7 @@ use crate::{
     capture::{
         Capture, Settings,
         launch::{HeldJob, Invoker},
-        target::Target,
+        target::{self, Target},
     },
     model::event::Detail,
     report::schema::Report,
@@ -20,6 +20,7 @@ pub fn run(options: &Trace) -> Result<u8> {
         options.pid.is_some() || options.cgroup.is_some() || !options.command.is_empty(),
         "there is nothing to trace; give a command after `--`, or --pid PID"
     );
+    target::ensure_own_procfs()?;
     let invoker = Invoker::detect()?;
     let running =
         options.pid.map(Target::running).or(options.cgroup.as_deref().map(Target::cgroup)).transpose()?;

@@ -8,6 +8,7 @@ mod footprint;
 mod launch;
 mod neighbour;
 mod rig;
+mod scale;
 mod statistics;
 mod step;
 
@@ -29,6 +30,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("neighbour", neighbour::run),
     ("launch", launch::run),
     ("footprint", footprint::run),
+    ("scale", scale::run),
 ];
 
 #[derive(clap::Args)]

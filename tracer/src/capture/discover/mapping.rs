@@ -8,19 +8,37 @@ use std::{
         unix::{ffi::OsStrExt, fs::MetadataExt},
     },
     path::{Path, PathBuf},
+    time::SystemTime,
 };
 
 use rustix::fs::{Mode, OFlags};
 
 use crate::model::Pid;
 
-/// Enough to recognise a file that was examined before, without opening it.
+/// What is known of a file without opening it.
 #[derive(Clone, Debug, Eq, Hash, PartialEq)]
 pub struct MappedFile {
     pub device: (u32, u32),
     pub inode: u64,
     /// In the process's own mount namespace.
     pub path: PathBuf,
+}
+
+/// Tells a file from a later one with its number: an inode is reused, and an overlay keeps it on copy-up.
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+pub struct FileVersion {
+    device: u64,
+    inode: u64,
+    created: Option<SystemTime>,
+    modified: Option<SystemTime>,
+}
+
+impl FileVersion {
+    pub fn of(file: &File) -> Option<Self> {
+        let found = file.metadata().ok()?;
+        let (created, modified) = (found.created().ok(), found.modified().ok());
+        Some(Self { device: found.dev(), inode: found.ino(), created, modified })
+    }
 }
 
 #[derive(Clone, Debug)]

@@ -7,7 +7,7 @@ pub mod loads;
 pub mod mapping;
 pub mod search;
 
-use std::{fs::File, os::unix::fs::MetadataExt, path::Path, sync::Arc};
+use std::{fs::File, path::Path, sync::Arc};
 
 use anyhow::{Context, Result};
 use rustc_hash::FxHashMap;
@@ -22,7 +22,7 @@ use super::{
 };
 use crate::model::{Pid, event::Detail, host::Vendor};
 use library::Library;
-use mapping::{MappedFile, Mapping, open_regular};
+use mapping::{FileVersion, MappedFile, Mapping, open_regular};
 
 /// Past this many examined files, those of no interest are forgotten.
 const MAX_REMEMBERED_FILES: usize = 8192;
@@ -50,15 +50,19 @@ impl Loaded {
 /// When a file's probes were in place, or why they are not.
 pub type Probed = Result<u64, String>;
 
+struct Examined {
+    version: Option<FileVersion>,
+    library: Result<Arc<Library>, String>,
+}
+
 pub struct Discovery {
     /// None where nothing may be probed.
     attacher: Option<Attacher>,
     /// Whether the GPU libraries, which need return probes, may be.
     probes_allocators: bool,
-    examined: FxHashMap<MappedFile, Result<Arc<Library>, String>>,
+    examined: FxHashMap<MappedFile, Examined>,
     probed_mappings: FxHashMap<MappedFile, Probed>,
-    /// By device and inode.
-    probed_files: FxHashMap<(u64, u64), Probed>,
+    probed_files: FxHashMap<FileVersion, Probed>,
     has_driver: bool,
     links: Links,
     detail: Detail,
@@ -85,15 +89,24 @@ impl Discovery {
         if self.examined.len() >= MAX_REMEMBERED_FILES {
             self.examined.retain(|file, _| self.probed_mappings.contains_key(file));
         }
-        if !self.examined.contains_key(&mapping.file) {
-            let path = mapping.file.path.display();
-            let file = mapping.open().ok_or_else(|| format!("{path} could not be opened"))?;
+        let path = mapping.file.path.display();
+        // Once its process has gone a file may be out of reach, and what was last read of it stands.
+        if let Some(file) = mapping.open()
+            && let version = FileVersion::of(&file)
+            && self.examined.get(&mapping.file).is_none_or(|known| known.version != version)
+        {
             let library = Library::read(&file, &self.detail)
                 .map(Arc::new)
                 .map_err(|error| format!("{path} could not be read: {error}"));
-            self.examined.insert(mapping.file.clone(), library);
+            self.examined.insert(mapping.file.clone(), Examined { version, library });
+            self.probed_mappings.remove(&mapping.file);
         }
-        Ok(Loaded { library: self.examined[&mapping.file].clone()?, mapping })
+        let known = self.examined.get(&mapping.file).ok_or_else(|| format!("{path} could not be opened"))?;
+        let library = known.library.clone()?;
+        if library.layer.is_none() && Layer::named(&mapping.file.path).is_some() {
+            return Err(format!("{path} could not be probed: its symbol table lists no allocator"));
+        }
+        Ok(Loaded { library, mapping })
     }
 
     /// Everything that a process has loaded and that can be read, lowest address first.
@@ -171,7 +184,7 @@ impl Discovery {
 
     fn probe_file(&mut self, file: &File, library: &Library, path: &Path) -> Probed {
         let identity =
-            file.metadata().map(|found| (found.dev(), found.ino())).map_err(|error| error.to_string())?;
+            FileVersion::of(file).ok_or_else(|| format!("{} could not be read", path.display()))?;
         if let Some(probed) = self.probed_files.get(&identity) {
             return probed.clone();
         }

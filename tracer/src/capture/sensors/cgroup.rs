@@ -85,16 +85,19 @@ impl Cgroup {
 
     /// None once it has been removed.
     pub fn memory(&self) -> Option<CgroupMemory> {
-        let statistics = fs::read_to_string(self.directory.join("memory.stat")).ok()?;
+        // A cgroup without the memory controller has a path and no figures.
+        let statistics = fs::read_to_string(self.directory.join("memory.stat")).unwrap_or_default();
         let statistic = |name: &str| {
             statistics.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok())
         };
-        Some(CgroupMemory {
+        let memory = CgroupMemory {
             path: self.directory.display().to_string(),
             peak_bytes: read_bytes(&self.directory, ["memory.peak", "memory.max_usage_in_bytes"]),
             limit_bytes: self.limit_bytes(),
             page_cache_bytes: statistic("file").or(statistic("total_cache")),
-        })
+        };
+        // Checked last, so that a removal during the reading does not blank the last good one.
+        self.directory.join("cgroup.procs").exists().then_some(memory)
     }
 
     /// The tightest limit on it or any cgroup above it.
