@@ -3,9 +3,12 @@
 //! Everything is built or fetched at first use into [`cache_directory`], which any user can read.
 
 mod cache;
+mod debian;
 mod gpu;
+mod guest;
 mod interpreter;
 mod nvidia;
+mod other_vendors;
 mod product;
 mod python;
 mod simulator;
@@ -16,8 +19,10 @@ mod workloads;
 
 pub use cache::cache_directory;
 pub use gpu::Gpu;
+pub use guest::Guest;
 pub use interpreter::Interpreter;
 pub use nvidia::{RealDriver, RealRuntime};
+pub use other_vendors::build_other_vendors;
 pub use product::gputrace_binary;
 pub use simulator::Simulator;
 pub use tools::find_program;

@@ -8,7 +8,7 @@ use anyhow::Result;
 
 use crate::RealRuntime;
 use crate::cache::provision;
-use crate::tools::{C_FLAGS, contents, gcc, run, sources};
+use crate::tools::{C_FLAGS, contents, gcc, run, source_path, sources};
 
 const SOURCE_DIRECTORIES: &[&str] = &["workloads", "workloads/scripted", "sim/common", "sim/runtime"];
 
@@ -21,6 +21,8 @@ pub struct Workloads {
     pub scripted: PathBuf,
     /// The same, stripped, with the simulated runtime linked in.
     pub scripted_static: PathBuf,
+    /// Holds counters like PyTorch's, and starts in an instant.
+    pub counters: PathBuf,
     /// Trains a small transformer.
     pub train_py: PathBuf,
     /// Runs a script of tensor operations.
@@ -36,6 +38,7 @@ impl Workloads {
                 .args(["-s", "-DSTATIC_RUNTIME", "-DRUNTIME_MAJOR=13"])
                 .args(sources(&["sim/runtime"], "c")?)
                 .arg("-ldl"))?;
+            run(gcc(&workloads.counters).arg("-rdynamic").arg(source_path("workloads/counters.c")))?;
             for script in sources(&["workloads"], "py")? {
                 fs::copy(&script, directory.join(script.file_name().unwrap_or_default()))?;
             }
@@ -63,6 +66,7 @@ impl Workloads {
             directory: directory.to_owned(),
             scripted: directory.join("workload"),
             scripted_static: directory.join("workload-static"),
+            counters: directory.join("counters"),
             train_py: directory.join("train.py"),
             tensors_py: directory.join("tensors.py"),
         }

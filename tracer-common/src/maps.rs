@@ -17,6 +17,9 @@ pub struct PageGauge {
 pub struct State {
     /// Resident pages of the whole tree.
     pub resident: PageGauge,
+    /// The tree's threads, and the most that there have been at once.
+    pub threads: i64,
+    pub most_threads: i64,
     /// Records that found the ring full, and entries that found a table full.
     pub lost: u64,
     /// The loader's PID namespace, in which every reported pid is given.

@@ -54,6 +54,15 @@ pub fn follow(memory: Memory, pid: u32) {
     }
 }
 
+/// Before Linux 6.2 each thread holds back some of its counts, so their number bounds the error.
+#[inline(always)]
+pub fn count_threads(change: i64) {
+    if let Some(state) = state() {
+        let threads = add(&mut state.threads, change);
+        raise(&mut state.most_threads, threads);
+    }
+}
+
 #[raw_tracepoint(tracepoint = "rss_stat")]
 fn rss_stat(context: RawTracePointContext) -> i32 {
     let memory = Memory(context.arg(0));

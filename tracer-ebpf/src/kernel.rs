@@ -93,8 +93,13 @@ impl Task {
 
     /// Whether any thread of the process has yet to begin its exit.
     #[inline(always)]
+    pub fn live_threads(self) -> i32 {
+        read(read::<u64>(self.0 + offset!(task_signal)) + offset!(signal_live))
+    }
+
+    #[inline(always)]
     pub fn has_live_threads(self) -> bool {
-        read::<i32>(read::<u64>(self.0 + offset!(task_signal)) + offset!(signal_live)) != 0
+        self.live_threads() != 0
     }
 
     /// The depth and address of the task's own PID namespace.

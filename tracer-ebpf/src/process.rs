@@ -93,6 +93,7 @@ fn adopt_task(task: Task, state: &mut State) {
     }
     let Some(pid) = join(task, Kind::Adopted, state) else { return };
     state.adopted += 1;
+    host_memory::count_threads(task.live_threads().into());
     if state.root_is_held == 0 {
         host_memory::follow(memory, pid);
     }
@@ -116,9 +117,10 @@ fn has_traced_ancestor(mut task: Task) -> bool {
 #[raw_tracepoint(tracepoint = "sched_process_fork")]
 fn sched_process_fork(context: RawTracePointContext) -> i32 {
     let child = Task(context.arg(1));
+    let Some(parent) = current() else { return 0 };
+    host_memory::count_threads(1);
     // A new thread has its process's id, so `join` passes over it.
-    if let Some(parent) = current()
-        && let Some(state) = state()
+    if let Some(state) = state()
         && let Some(pid) = join(child, Kind::Forked, state)
     {
         host_memory::follow(child.memory(), pid);
@@ -158,6 +160,7 @@ fn sched_process_exec(context: RawTracePointContext) -> i32 {
 #[raw_tracepoint(tracepoint = "sched_process_exit")]
 fn sched_process_exit(context: RawTracePointContext) -> i32 {
     let Some(pid) = current().map(|process| process.pid) else { return 0 };
+    host_memory::count_threads(-1);
     python_stack::forget_thread(current_tid());
     if driver::forget_thread(current_tid()) {
         announce(Kind::ThreadExited, pid);

@@ -9,6 +9,7 @@ mod host;
 #[path = "../../tests/e2e/process.rs"]
 mod process;
 mod test;
+mod vm_test;
 
 use std::{
     path::Path,
@@ -25,6 +26,8 @@ enum Task {
     Demo(demo::Options),
     /// Run every test, the eBPF ones included
     Test(test::Options),
+    /// Run the main end-to-end tests on older kernels, under QEMU
+    VmTest(vm_test::Options),
     /// Measure gputrace against its speed targets
     Bench(bench::Options),
     /// Pack the checks that need a real GPU, and run them if there is one
@@ -45,6 +48,7 @@ fn main() -> ExitCode {
             Ok(exit_code) => return exit_code,
             Err(error) => Err(error),
         },
+        Task::VmTest(options) => vm_test::run(&options),
         Task::Bench(options) => bench::run(&options),
         Task::GpuCheck(options) => gpu_check::run(&options),
         Task::BuildEbpf(options) => ebpf::run(&options),

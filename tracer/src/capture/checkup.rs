@@ -25,11 +25,16 @@ pub fn run(library_path: Option<&OsStr>) -> Vec<Check> {
     let mut checks = Vec::new();
     let mut check = |subject, outcome| checks.push(Check { subject, outcome });
     let host = host::describe();
-    match Probes::load(&Detail::default()) {
+    let fullest = Detail { stacks: true, phases: true, ..Detail::default() };
+    match Probes::load(&fullest).and_then(|mut probes| probes.verify_uprobes().map(|()| probes)) {
         Ok(mut probes) => {
             check("eBPF", Ok(format!("the programs load on Linux {}", host.kernel)));
-            let error = Unit::Auto.format(host::resident_error_bytes(host.cpus));
-            let followed = format!("followed on every page fault, within {error} a process");
+            let (error_bytes, holder) = match probes.totals.thread_error_bytes {
+                Some(error_bytes) => (error_bytes, "thread"),
+                None => (host::resident_error_bytes(host.cpus), "process"),
+            };
+            let error = Unit::Auto.format(error_bytes);
+            let followed = format!("followed on every page fault, within {error} a {holder}");
             check(
                 "host memory",
                 probes

@@ -17,6 +17,8 @@ pub struct HostMemory {
     pub earlier_high_water_bytes: u64,
     /// Forked workers made the sum of resident sets much more than the memory in use.
     pub rss_misleads: bool,
+    /// Set on a kernel where threads, and not CPUs, hold counts back.
+    pub held_back_bytes: Option<u64>,
 }
 
 pub fn follow_resident(gauge: &mut Gauge, resident: Resident) {
@@ -35,7 +37,7 @@ impl Ledger {
     pub(super) fn sweep_resident(&mut self, samples: &[ResidentSample], at_ns: u64) {
         let is_probed = self.is_active(Source::HostMemoryProbe);
         let (began_ns, is_attached) = (self.began_ns, self.is_attached());
-        let error_bytes = self.resident_error_bytes();
+        let error_bytes = self.resident_error_bytes(samples.len() as u64);
         let tree = &mut self.totals.tree.gauges[Metric::HostRss];
         let mut sum_bytes = 0;
         for sample in samples {
@@ -58,7 +60,7 @@ impl Ledger {
         } else if !is_probed {
             tree.set(sum_bytes, at_ns);
             self.totals.timeline.set(Track::Memory(Metric::HostRss), sum_bytes, at_ns);
-        } else if sum_bytes <= tree.peak_bytes() + error_bytes * samples.len() as u64 {
+        } else if sum_bytes <= tree.peak_bytes() + error_bytes {
             // procfs sums the per-CPU parts that the probe cannot see. A larger difference than
             // those can make means that the samples were not of one moment.
             tree.saw(Peak::new(sum_bytes, at_ns));

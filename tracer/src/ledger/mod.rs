@@ -15,6 +15,8 @@ pub mod phases;
 mod processes;
 pub mod scope;
 pub mod steps;
+#[cfg(test)]
+mod tests;
 pub mod timeline;
 pub mod tree;
 
@@ -24,15 +26,15 @@ use rustc_hash::FxHashMap;
 
 use crate::model::{
     Pid,
-    event::{Charge, Event, Run, TracedCall, What},
-    figure::Metric,
+    event::{Charge, DeviceFault, Event, Run, TracedCall, What},
+    figure::{Metric, Quality},
     host::{CgroupMemory, Host, Source, Vendor},
     stack::{Caller, SampleId, Stack, StackId},
     torch::TorchReading,
 };
 use devices::Totals;
 use failures::Failures;
-use gauge::Peak;
+use gauge::{Doubt, Peak};
 use gpu::{GpuProcess, Sight};
 use holders::Holders;
 use host_memory::HostMemory;
@@ -123,9 +125,17 @@ impl Ledger {
                 self.totals.read(vendor, &totals, at_ns);
                 self.sample_phases();
             }
+            What::DeviceFault { vendor, device, fault: DeviceFault::Memory, reason } => {
+                self.totals.doubt_total(vendor, device, reason);
+            }
+            What::DeviceFault { fault: DeviceFault::Utilisation, reason, .. } => {
+                self.unsupported.insert(format!("utilisation is missing: {reason}"));
+            }
             What::Charges { vendor, began_ns, charges } => self.charge(vendor, charges, began_ns, at_ns),
+            What::ChargesMissing { vendor, reason } => self.miss_charges(vendor, reason),
             What::Cgroup(cgroup) => self.cgroup = Some(cgroup),
             What::TreeResident(resident) => self.follow_tree_resident(resident, at_ns),
+            What::ResidentHeldBack { bytes } => self.host_memory.held_back_bytes = Some(bytes),
             What::ResidentSweep(samples) => self.sweep_resident(&samples, at_ns),
             What::SharingSweep(samples) => self.sweep_sharing(&samples, at_ns),
             What::SharingSweepSkipped { reason } => self.skip_sharing_sweep(reason),
@@ -166,8 +176,10 @@ impl Ledger {
         self.run.as_ref().is_some_and(|run| run.is_attached)
     }
 
-    pub fn resident_error_bytes(&self) -> u64 {
-        self.run.as_ref().map_or(0, |run| run.resident_error_bytes)
+    /// The bound for the resident memory of that many processes.
+    pub fn resident_error_bytes(&self, processes: u64) -> u64 {
+        let by_cpus_bytes = self.run.as_ref().map_or(0, |run| processes * run.resident_error_bytes);
+        self.host_memory.held_back_bytes.unwrap_or(by_cpus_bytes)
     }
 
     /// The totals and every process in order of starting, as they would stand if all ended now.
@@ -250,6 +262,18 @@ impl Ledger {
         offer(&mut self.totals.tree.gauges, tree_sums);
         for (device, sums) in device_sums {
             offer(&mut self.totals.devices[device].scope.gauges, sums);
+        }
+    }
+
+    fn miss_charges(&mut self, vendor: Vendor, reason: String) {
+        let doubt = Doubt::new(Quality::Partial, reason);
+        let devices = (self.totals.devices.iter_mut())
+            .filter(|device| device.listing.as_ref().is_some_and(|(maker, _)| *maker == vendor));
+        let processes = self.tree.live.values_mut().map(|live| &mut live.process.gauges);
+        for gauges in
+            devices.map(|it| &mut it.scope.gauges).chain(processes).chain([&mut self.totals.tree.gauges])
+        {
+            gauges.doubt(&[Metric::GpuProcess], &doubt);
         }
     }
 

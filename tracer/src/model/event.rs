@@ -83,15 +83,32 @@ pub enum What {
         vendor: Vendor,
         totals: Vec<DeviceTotal>,
     },
+    /// One of a device's own figures is missing, or is not to be trusted.
+    DeviceFault {
+        vendor: Vendor,
+        /// [`Device::key`].
+        device: u32,
+        fault: DeviceFault,
+        reason: String,
+    },
     /// The process lists of every device of one vendor, asked for from `began_ns` on.
     Charges {
         vendor: Vendor,
         began_ns: u64,
         charges: Vec<Charge>,
     },
+    /// Some of what the vendor's driver lists may be the job's, and could not be used.
+    ChargesMissing {
+        vendor: Vendor,
+        reason: String,
+    },
     Cgroup(CgroupMemory),
     /// The kernel programs' sum over the tree.
     TreeResident(Resident),
+    /// The most that the tree's threads can have held back from that sum, on a kernel where they do.
+    ResidentHeldBack {
+        bytes: u64,
+    },
     /// procfs's figures for every process.
     ResidentSweep(Vec<ResidentSample>),
     /// Page-table walks of every process.
@@ -237,6 +254,13 @@ pub struct DeviceTotal {
     pub device: u32,
     pub memory: Option<DeviceMemory>,
     pub utilisation_percent: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum DeviceFault {
+    Memory,
+    Utilisation,
 }
 
 /// What the driver charges to one process on one device, whether it is in the tree or not.

@@ -70,7 +70,11 @@ impl Figures<'_> {
         doubts.iter().flatten().for_each(|doubt| doubt.offer_to(&mut gravest));
         let quality = gravest.as_ref().map_or(quality, |doubt| doubt.quality.max(quality));
         let reason = gravest.map(|doubt| doubt.reason.to_string());
-        if quality == Quality::Unavailable {
+        // The driver's word is missing and nothing was traced, so zero would be a guess.
+        let is_unknown = metric == Metric::GpuProcess
+            && bytes == 0
+            && gauge.doubt.as_ref().is_some_and(|doubt| doubt.quality == Quality::Partial);
+        if quality == Quality::Unavailable || is_unknown {
             return Figure::unavailable(reason.unwrap_or_default());
         }
         let processes = if subject == Subject::Tree { self.0.tree.most_at_once as u64 } else { 1 };
@@ -83,7 +87,7 @@ impl Figures<'_> {
                 .and_then(|peak| Some(self.seconds(peak.at_ns?))),
             upper_bytes,
             error_bytes: (quality == Quality::Approximate && metric == Metric::HostRss)
-                .then(|| processes * self.0.resident_error_bytes()),
+                .then(|| self.0.resident_error_bytes(processes)),
             reason,
         }
     }
@@ -118,6 +122,7 @@ impl Figures<'_> {
             Metric::GpuProcess => from_a_driver(),
             Metric::GpuDevice => from_a_driver().and_then(|quality| match (gauge.bytes, subject) {
                 (Some(_), _) => Ok(quality),
+                (None, _) if let Some(doubt) = &gauge.doubt => Err(doubt.reason.to_string()),
                 (None, Subject::Tree) => Err("the job used no device whose total is known".to_owned()),
                 (None, _) => Err("the driver gives no total for this device".to_owned()),
             }),
@@ -152,7 +157,7 @@ impl Figures<'_> {
 
     fn attach_doubt(&self, subject: Subject, metric: Metric, bytes: u64) -> Option<Doubt> {
         let earlier_bytes = self.0.host_memory.earlier_high_water_bytes;
-        let was_higher = earlier_bytes > bytes + self.0.resident_error_bytes() + bytes / 100;
+        let was_higher = earlier_bytes > bytes + self.0.resident_error_bytes(1) + bytes / 100;
         (subject == Subject::Tree && metric == Metric::HostRss && was_higher).then(|| {
             let reason = format!(
                 "before the attach, one process alone had reached {}",

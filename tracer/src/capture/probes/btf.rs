@@ -13,6 +13,8 @@ const STRUCT: u32 = 4;
 const UNION: u32 = 5;
 /// `typedef`, `volatile`, `const`, `restrict` and type tags: other names for the type they hold.
 const ALIASES: [u32; 5] = [8, 9, 10, 11, 18];
+/// Of the plain counters that kernels had before 6.2.
+pub const PLAIN_COUNTER_BYTES: u32 = 8;
 const THREAD_POINTER: &[&str] =
     if cfg!(target_arch = "x86_64") { &["thread", "fsbase"] } else { &["thread", "uw", "tp_value"] };
 
@@ -145,7 +147,7 @@ impl<'a> Btf<'a> {
     fn resident_counters(&self, mm: Type<'a>) -> Option<(u32, u32)> {
         let (offset, counters) = self.member(mm, "rss_stat")?;
         if counters.kind() == STRUCT && self.is_named(counters.0[0], "mm_rss_stat") {
-            return Some((offset + self.member(counters, "count")?.0, 8));
+            return Some((offset + self.member(counters, "count")?.0, PLAIN_COUNTER_BYTES));
         }
         let element = self.resolve(*counters.0.get(3).filter(|_| counters.kind() == ARRAY)?)?;
         let count_offset =

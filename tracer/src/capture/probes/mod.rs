@@ -18,7 +18,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use aya::{
     Btf, Ebpf, EbpfLoader,
     maps::{Array, HashMap, Map, MapData, RingBuf},
-    programs::{Iter, RawTracePoint},
+    programs::{Iter, Program, RawTracePoint},
 };
 use aya_log::EbpfLogger;
 use rustix::thread::CapabilitySet;
@@ -121,6 +121,9 @@ impl Probes {
                 recent_peak: take_map(&mut ebpf, "RECENT_PEAK")?,
                 address_spaces: host_memory.is_ok().then_some(address_spaces),
                 lifecycle_programs,
+                thread_error_bytes: (offsets.mm_rss_stride == btf::PLAIN_COUNTER_BYTES)
+                    .then(super::sensors::host::thread_error_bytes),
+                most_threads: 0,
                 last_resident: None,
                 last_lost: 0,
             },
@@ -128,6 +131,16 @@ impl Probes {
             host_memory_problem: host_memory.err().map(|error| format!("{error:#}")),
             attacher: Attacher { ebpf, multi },
         })
+    }
+
+    /// Puts before the verifier the programs that are otherwise loaded only when first attached.
+    pub fn verify_uprobes(&mut self) -> Result<()> {
+        for (_, program) in self.attacher.ebpf.programs_mut() {
+            if let Program::UProbe(uprobe) = program {
+                uprobe.load().map_err(|error| explain(error.into()))?;
+            }
+        }
+        Ok(())
     }
 
     /// Adds the target and its descendants to the tree. From then on the kernel follows it alone.

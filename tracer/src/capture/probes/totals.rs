@@ -21,6 +21,9 @@ pub struct KernelTotals {
     pub(super) address_spaces: Option<HashMap<MapData, u64, MapValue<AddressSpace>>>,
     /// Programs whose every run matters.
     pub(super) lifecycle_programs: Vec<OwnedFd>,
+    /// What each thread may hold back, on a kernel where threads do so.
+    pub thread_error_bytes: Option<u64>,
+    pub(super) most_threads: i64,
     pub(super) last_resident: Option<Resident>,
     pub(super) last_lost: u64,
 }
@@ -42,6 +45,11 @@ impl KernelTotals {
         let resident = resident(state.resident);
         if self.address_spaces.is_some() && self.last_resident.replace(resident) != Some(resident) {
             sink.submit(What::TreeResident(resident));
+        }
+        if let Some(error_bytes) = self.thread_error_bytes
+            && std::mem::replace(&mut self.most_threads, state.most_threads) != state.most_threads
+        {
+            sink.submit(What::ResidentHeldBack { bytes: state.most_threads as u64 * error_bytes });
         }
         self.report_lost(state.lost, sink);
     }

@@ -37,6 +37,11 @@ pub fn resident_error_bytes(cpus: u32) -> u64 {
     3 * u64::from(cpus) * batch_pages * rustix::param::page_size() as u64
 }
 
+/// Before Linux 6.2 a thread reports at every 66th fault, and a fault on a file maps up to 16 pages.
+pub fn thread_error_bytes() -> u64 {
+    66 * 16 * rustix::param::page_size() as u64
+}
+
 pub fn python_version(interpreter: &Loaded) -> Option<String> {
     if let Some(version) = interpreter.library.python_version {
         let [.., major, minor, patch, _] = version.to_be_bytes();

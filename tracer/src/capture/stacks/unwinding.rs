@@ -80,6 +80,11 @@ impl Unwinding {
     }
 }
 
+/// Whether the process has exited or exec'd since the task at the front.
+fn has_ended(waiting: &VecDeque<(Instant, Task)>, pid: Pid) -> bool {
+    waiting.iter().any(|(_, task)| matches!(task, Task::Forget(ended) if *ended == pid))
+}
+
 fn run(queue: &mpsc::Receiver<Task>, counts: &Counts, numbers: &StackNumbers, sink: &Sink) {
     let mut unwinder = Unwinder::default();
     let mut waiting = VecDeque::<(Instant, Task)>::new();
@@ -88,13 +93,7 @@ fn run(queue: &mpsc::Receiver<Task>, counts: &Counts, numbers: &StackNumbers, si
             waiting.front().map_or(Duration::MAX, |(due, _)| due.saturating_duration_since(Instant::now()));
         match queue.recv_timeout(patience) {
             // One that follows an exec belongs to the new program, and must wait its turn.
-            Ok(Task::Mapped(mapping))
-                if !waiting
-                    .iter()
-                    .any(|(_, task)| matches!(task, Task::Forget(pid) if *pid == mapping.pid)) =>
-            {
-                unwinder.mapped(mapping);
-            }
+            Ok(Task::Mapped(mapping)) if !has_ended(&waiting, mapping.pid) => unwinder.mapped(mapping),
             Ok(task) => waiting.push_back((Instant::now() + MAPPING_DELAY, task)),
             Err(mpsc::RecvTimeoutError::Timeout) => {}
             Err(mpsc::RecvTimeoutError::Disconnected) => return,
@@ -105,7 +104,13 @@ fn run(queue: &mpsc::Receiver<Task>, counts: &Counts, numbers: &StackNumbers, si
                 Task::Forget(pid) => unwinder.forget(pid),
                 Task::Flush(answer) => answer.send(()).unwrap_or_default(),
                 Task::Unwind(pid, sample, record) => {
-                    if let Some((stack, definition)) = numbers.number(unwinder.unwind(pid, &record)) {
+                    let mut stack = unwinder.unwind(pid, &record);
+                    // The thread that passes mappings on may be held up by a large library.
+                    if stack.frames.is_empty() && !has_ended(&waiting, pid) {
+                        Mapping::all_of(pid).into_iter().for_each(|mapping| unwinder.mapped(mapping));
+                        stack = unwinder.unwind(pid, &record);
+                    }
+                    if let Some((stack, definition)) = numbers.number(stack) {
                         definition.into_iter().for_each(|definition| sink.submit(definition));
                         sink.submit(What::Unwound { sample, stack });
                     }
