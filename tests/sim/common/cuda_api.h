@@ -42,6 +42,12 @@ typedef struct {
     unsigned channels;
 } CUarrayDescriptor;
 
+typedef struct {
+    size_t width, height, depth;
+    int format;
+    unsigned channels, flags;
+} CUarray3DDescriptor;
+
 int cuInit(unsigned flags);
 int cuDriverGetVersion(int *version);
 int cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t flags, int *found);
@@ -75,7 +81,10 @@ int cuMemAllocPitch_v2(CUdeviceptr *address, size_t *pitch_bytes, size_t width_b
 int cuMemAllocManaged(CUdeviceptr *address, size_t bytes, unsigned flags);
 int cuMemFree_v2(CUdeviceptr address);
 int cuArrayCreate_v2(void **array, const CUarrayDescriptor *shape);
+int cuArray3DCreate_v2(void **array, const CUarray3DDescriptor *shape);
 int cuArrayDestroy(void *array);
+int cuMipmappedArrayCreate(void **array, const CUarray3DDescriptor *shape, unsigned levels);
+int cuMipmappedArrayDestroy(void *array);
 int cuPointerGetAttribute(void *value, int attribute, CUdeviceptr address);
 
 int cuMemHostAlloc(void **address, size_t bytes, unsigned flags);
@@ -88,23 +97,29 @@ int cuMemAddressReserve(CUdeviceptr *address, size_t bytes, size_t alignment, CU
                         uint64_t flags);
 int cuMemCreate(CUmemHandle *handle, size_t bytes, const CUmemAllocationProp *where,
                 uint64_t flags);
+int cuMemImportFromShareableHandle(CUmemHandle *handle, void *shared, int type);
 int cuMemRelease(CUmemHandle handle);
 int cuMemMap(CUdeviceptr address, size_t bytes, size_t offset, CUmemHandle handle, uint64_t flags);
 int cuMemUnmap(CUdeviceptr address, size_t bytes);
 int cuMemRetainAllocationHandle(CUmemHandle *handle, void *address);
 
 int cuDeviceGetDefaultMemPool(CUmemoryPool *pool, int ordinal);
+int cuMemPoolCreate(CUmemoryPool *pool, const CUmemAllocationProp *where);
 int cuMemPoolGetAttribute(CUmemoryPool pool, int attribute, void *value);
 int cuMemPoolSetAttribute(CUmemoryPool pool, int attribute, void *value);
 int cuMemPoolTrimTo(CUmemoryPool pool, size_t keep_bytes);
 int cuMemAllocAsync(CUdeviceptr *address, size_t bytes, CUstream stream);
 int cuMemAllocAsync_ptsz(CUdeviceptr *address, size_t bytes, CUstream stream);
 int cuMemAllocFromPoolAsync(CUdeviceptr *address, size_t bytes, CUmemoryPool pool, CUstream stream);
+int cuMemAllocFromPoolAsync_ptsz(CUdeviceptr *address, size_t bytes, CUmemoryPool pool,
+                                 CUstream stream);
 int cuMemFreeAsync(CUdeviceptr address, CUstream stream);
 int cuMemFreeAsync_ptsz(CUdeviceptr address, CUstream stream);
 
 int cuStreamCreate(CUstream *stream, unsigned flags);
 int cuStreamDestroy_v2(CUstream stream);
+int cuStreamBeginCapture_v2(CUstream stream, int mode);
+int cuStreamEndCapture(CUstream stream, void **graph);
 int cuStreamSynchronize(CUstream stream);
 int cuMemsetD8_v2(CUdeviceptr address, unsigned char value, size_t bytes);
 // Eleven arguments in CUDA, none of which a kernel that does nothing needs.

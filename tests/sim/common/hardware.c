@@ -17,10 +17,17 @@ int setting_is(const char *variable, const char *value) {
     return text && strcmp(text, value) == 0;
 }
 
+static int partition_count(void) { return setting_number("GPUSIM_PARTITIONS", 0); }
+
 int hardware_device_count(void) {
-    long count = setting_number("GPUSIM_DEVICES", 2);
+    long count = setting_number("GPUSIM_DEVICES", 2) + partition_count();
     return count < MAX_DEVICES ? count : MAX_DEVICES;
 }
+
+int hardware_card_count(void) { return hardware_device_count() - partition_count(); }
+bool hardware_is_partitioned(int index) { return index == 0 && partition_count() > 0; }
+bool hardware_is_partition(int index) { return index >= hardware_card_count(); }
+int hardware_gpu_instance(int index) { return 7 + index - hardware_card_count(); }
 
 uint64_t hardware_capacity_bytes(void) {
     return setting_number("GPUSIM_CAPACITY_MIB", 16384) * MIB;
@@ -45,7 +52,7 @@ void hardware_uuid(int index, uint8_t uuid[UUID_BYTES]) {
 void hardware_uuid_text(int index, char text[UUID_TEXT_BYTES]) {
     uint8_t uuid[UUID_BYTES];
     hardware_uuid(index, uuid);
-    text = stpcpy(text, "GPU");
+    text = stpcpy(text, hardware_is_partition(index) ? "MIG" : "GPU");
     for (int at = 0; at < UUID_BYTES; at++) {
         if (at == 0 || at == 4 || at == 6 || at == 8 || at == 10) *text++ = '-';
         text += sprintf(text, "%02x", uuid[at]);

@@ -18,6 +18,7 @@ enum { WRITERS_LOCK = MAX_CLIENTS, UTILISATION_WINDOW_MS = 1000 };
 
 struct client {
     _Atomic unsigned lists;
+    _Atomic int host_pid;
     _Atomic int contexts[MAX_DEVICES];
     _Atomic uint64_t bytes[MAX_DEVICES];
 };
@@ -54,6 +55,12 @@ static int owner_pid(int row) {
     return fcntl(file, F_OFD_GETLK, &lock) == 0 && lock.l_type != F_UNLCK ? lock.l_pid : -1;
 }
 
+static int own_host_pid(void) {
+    char pid[16] = "";
+    if (readlink(getenv("GPUSIM_HOST_SELF") ?: "/proc/self", pid, sizeof pid - 1) < 0) return 0;
+    return atoi(pid);
+}
+
 bool state_join(unsigned lists) {
     set_lock(WRITERS_LOCK, F_WRLCK);
     int row = 0;
@@ -61,7 +68,7 @@ bool state_join(unsigned lists) {
     if (row < MAX_CLIENTS) {
         // Cleared before it is owned, or a reader could see the last owner's bytes under our pid.
         self = &table->clients[row];
-        *self = (struct client){.lists = lists};
+        *self = (struct client){.lists = lists, .host_pid = own_host_pid()};
         set_lock(row, F_WRLCK);
         if (row >= table->rows_used) table->rows_used = row + 1;
     }
@@ -74,6 +81,7 @@ int state_holdings(int index, struct holding holdings[MAX_CLIENTS]) {
     for (int row = 0; row < table->rows_used; row++) {
         const struct client *client = &table->clients[row];
         struct holding holding = {.pid = owner_pid(row)};
+        holding.host_pid = client->host_pid;
         holding.lists = client->lists;
         holding.bytes = client->bytes[index];
         if (holding.pid >= 0 && (holding.bytes || client->contexts[index]))

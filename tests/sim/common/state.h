@@ -7,7 +7,8 @@ enum { MAX_CLIENTS = 256 };
 enum { LIST_COMPUTE = 1, LIST_GRAPHICS = 2, LIST_MPS = 4 };
 
 struct holding {
-    int pid;
+    // In the caller's namespace, where it is 0 for a process outside, and in the host's.
+    int pid, host_pid;
     unsigned lists;
     uint64_t bytes;
 };

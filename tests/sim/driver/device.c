@@ -51,7 +51,11 @@ static int get_uuid(uint8_t *uuid, int ordinal) {
 }
 
 DRIVER_CALL(cuDeviceGetUuid, (uint8_t *uuid, int ordinal), (uuid, ordinal)) {
-    return get_uuid(uuid, ordinal);
+    int result = get_uuid(uuid, ordinal);
+    // This form names the card, even on a partition.
+    if (result == CUDA_SUCCESS && hardware_is_partition(visible_index(ordinal)))
+        hardware_uuid(0, uuid);
+    return result;
 }
 
 DRIVER_CALL(cuDeviceGetUuid_v2, (uint8_t *uuid, int ordinal), (uuid, ordinal)) {

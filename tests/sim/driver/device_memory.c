@@ -64,6 +64,30 @@ DRIVER_CALL(cuArrayCreate_v2, (void **array, const CUarrayDescriptor *shape), (a
     return result;
 }
 
+static int create_volume(void **array, const CUarray3DDescriptor *shape, unsigned levels) {
+    uint64_t elements = 0;
+    for (unsigned at = 0; at < levels; at++)
+        elements += (shape->width >> at ?: 1) * (shape->height >> at ?: 1) * (shape->depth >> at ?: 1);
+    CUdeviceptr address;
+    int result = allocate(&address, 4 * shape->channels * elements, ARRAY);
+    *array = (void *)address;
+    return result;
+}
+
+DRIVER_CALL(cuArray3DCreate_v2, (void **array, const CUarray3DDescriptor *shape), (array, shape)) {
+    return create_volume(array, shape, 1);
+}
+
+DRIVER_CALL(cuMipmappedArrayCreate,
+            (void **array, const CUarray3DDescriptor *shape, unsigned levels),
+            (array, shape, levels)) {
+    return create_volume(array, shape, levels);
+}
+
+DRIVER_CALL(cuMipmappedArrayDestroy, (void *array), (array)) {
+    return region_free(region_starting((uint64_t)array, ARRAY));
+}
+
 DRIVER_CALL(cuArrayDestroy, (void *array), (array)) {
     return region_free(region_starting((uint64_t)array, ARRAY));
 }

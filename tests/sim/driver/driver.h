@@ -9,6 +9,9 @@
 
 #define GRANULE_BYTES (2 * MIB)
 
+// In place of an ordinal, for memory that no device is charged for.
+enum { UNCHARGED = -1 };
+
 static inline uint64_t round_up(uint64_t bytes, uint64_t step_bytes) {
     return (bytes + step_bytes - 1) / step_bytes * step_bytes;
 }
@@ -78,6 +81,7 @@ void pools_release_excess(void);
 
 // streams.c
 int stream_ordinal(CUstream stream);
+bool stream_is_capturing(CUstream stream);
 
 // virtual.c
 void physical_unmapped(struct physical *physical);

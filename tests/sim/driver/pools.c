@@ -23,7 +23,8 @@ static struct pool *default_pool(int ordinal) {
 static void trim(struct pool *pool, uint64_t keep_bytes) {
     if (keep_bytes >= pool->reserved_bytes) return;
     keep_bytes = round_up(keep_bytes > pool->used_bytes ? keep_bytes : pool->used_bytes, STEP_BYTES);
-    state_refund(visible_index(pool->ordinal), pool->reserved_bytes - keep_bytes);
+    if (pool->ordinal != UNCHARGED)
+        state_refund(visible_index(pool->ordinal), pool->reserved_bytes - keep_bytes);
     pool->reserved_bytes = keep_bytes;
 }
 
@@ -36,7 +37,8 @@ void pool_give_back(struct pool *pool, uint64_t bytes) { pool->used_bytes -= byt
 static bool take(struct pool *pool, uint64_t bytes) {
     uint64_t needed_bytes = round_up(pool->used_bytes + bytes, STEP_BYTES);
     if (needed_bytes > pool->reserved_bytes) {
-        if (!state_charge(visible_index(pool->ordinal), needed_bytes - pool->reserved_bytes))
+        if (pool->ordinal != UNCHARGED &&
+            !state_charge(visible_index(pool->ordinal), needed_bytes - pool->reserved_bytes))
             return false;
         pool->reserved_bytes = needed_bytes;
     }
@@ -47,12 +49,17 @@ static bool take(struct pool *pool, uint64_t bytes) {
     return true;
 }
 
-static int allocate(CUdeviceptr *address, uint64_t bytes, struct pool *pool) {
+static int allocate(CUdeviceptr *address, uint64_t bytes, struct pool *pool, CUstream stream) {
     *address = 0;
     if (!pool) return CUDA_INVALID_CONTEXT;
     if (bytes == 0) return CUDA_SUCCESS;
     uint64_t start = addresses_take(bytes);
     if (!start) return CUDA_OUT_OF_MEMORY;
+    // A graph has its addresses at once, and its memory only when it is launched.
+    if (stream_is_capturing(stream)) {
+        *address = start;
+        return CUDA_SUCCESS;
+    }
     if (!take(pool, bytes)) {
         addresses_return(start, bytes);
         return CUDA_OUT_OF_MEMORY;
@@ -71,12 +78,12 @@ static int free_in_order(CUdeviceptr address) {
 #define STREAM_ORDERED_CALLS(suffix)                                                               \
     DRIVER_CALL(cuMemAllocAsync##suffix, (CUdeviceptr *address, size_t bytes, CUstream stream),    \
                 (address, bytes, stream)) {                                                        \
-        return allocate(address, bytes, default_pool(stream_ordinal(stream)));                     \
+        return allocate(address, bytes, default_pool(stream_ordinal(stream)), stream);             \
     }                                                                                              \
     DRIVER_CALL(cuMemAllocFromPoolAsync##suffix,                                                   \
                 (CUdeviceptr *address, size_t bytes, CUmemoryPool pool, CUstream stream),          \
                 (address, bytes, pool, stream)) {                                                  \
-        return allocate(address, bytes, pool);                                                     \
+        return allocate(address, bytes, pool, stream);                                             \
     }                                                                                              \
     DRIVER_CALL(cuMemFreeAsync##suffix, (CUdeviceptr address, CUstream stream),                    \
                 (address, stream)) {                                                               \
@@ -92,11 +99,11 @@ DRIVER_CALL(cuDeviceGetDefaultMemPool, (CUmemoryPool *pool, int ordinal), (pool,
 
 DRIVER_CALL(cuMemPoolCreate, (CUmemoryPool *pool, const CUmemAllocationProp *where),
             (pool, where)) {
-    if (where->location_type != LOCATION_DEVICE) return CUDA_NOT_SUPPORTED;
-    if (!visible_has(where->location_id)) return CUDA_INVALID_DEVICE;
+    bool is_on_device = where->location_type == LOCATION_DEVICE;
+    if (is_on_device && !visible_has(where->location_id)) return CUDA_INVALID_DEVICE;
     if (pool_count == MAX_POOLS) return CUDA_OUT_OF_MEMORY;
     *pool = &pools[pool_count++];
-    (*pool)->ordinal = where->location_id;
+    (*pool)->ordinal = is_on_device ? where->location_id : UNCHARGED;
     return CUDA_SUCCESS;
 }
 

@@ -5,6 +5,7 @@
 
 struct stream {
     int ordinal;
+    bool is_capturing;
 };
 
 // The values 0, 1 and 2 name the default streams of the thread's context.
@@ -13,6 +14,14 @@ static bool is_default(CUstream stream) { return (uintptr_t)stream <= 2; }
 int stream_ordinal(CUstream stream) {
     if (!is_default(stream)) return stream->ordinal;
     return context_current() ? context_current()->ordinal : -1;
+}
+
+bool stream_is_capturing(CUstream stream) { return !is_default(stream) && stream->is_capturing; }
+
+static int set_capturing(CUstream stream, bool is_capturing) {
+    if (is_default(stream)) return CUDA_INVALID_VALUE;
+    stream->is_capturing = is_capturing;
+    return CUDA_SUCCESS;
 }
 
 static int run_work(void) {
@@ -28,7 +37,7 @@ static int synchronize(void) {
 
 DRIVER_CALL(cuStreamCreate, (CUstream *stream, unsigned flags), (stream, flags)) {
     if (!context_current()) return CUDA_INVALID_CONTEXT;
-    *stream = malloc(sizeof **stream);
+    *stream = calloc(1, sizeof **stream);
     (*stream)->ordinal = context_current()->ordinal;
     return CUDA_SUCCESS;
 }
@@ -37,6 +46,14 @@ DRIVER_CALL(cuStreamDestroy_v2, (CUstream stream), (stream)) {
     if (is_default(stream)) return CUDA_INVALID_VALUE;
     free(stream);
     return CUDA_SUCCESS;
+}
+
+DRIVER_CALL(cuStreamBeginCapture_v2, (CUstream stream, int mode), (stream, mode)) {
+    return set_capturing(stream, true);
+}
+
+DRIVER_CALL(cuStreamEndCapture, (CUstream stream, void **graph), (stream, graph)) {
+    return set_capturing(stream, false);
 }
 
 DRIVER_CALL(cuStreamSynchronize, (CUstream stream), (stream)) { return synchronize(); }

@@ -3,7 +3,7 @@
 
 #include "driver.h"
 
-enum { MAX_HANDLES = 1 << 16, FIRST_HANDLE = 0x7000, HANDLE_TYPE_FABRIC = 8, ON_HOST = -1 };
+enum { MAX_HANDLES = 1 << 16, FIRST_HANDLE = 0x7000, HANDLE_TYPE_FABRIC = 8 };
 
 struct physical {
     uint64_t bytes;
@@ -36,7 +36,7 @@ static bool add_reference(struct physical *physical) {
 
 static void free_if_unused(struct physical *physical) {
     if (physical->references || physical->mappings) return;
-    if (physical->ordinal != ON_HOST)
+    if (physical->ordinal != UNCHARGED)
         state_refund(visible_index(physical->ordinal), physical->bytes);
     free(physical);
 }
@@ -65,20 +65,7 @@ DRIVER_CALL(cuMemAddressFree, (CUdeviceptr address, size_t bytes), (address, byt
     return CUDA_SUCCESS;
 }
 
-// The device comes from the properties: the thread needs no context.
-DRIVER_CALL(cuMemCreate,
-            (CUmemHandle *handle, size_t bytes, const CUmemAllocationProp *where, uint64_t flags),
-            (handle, bytes, where, flags)) {
-    if (where->handle_types & HANDLE_TYPE_FABRIC) return CUDA_NOT_SUPPORTED;
-    if (bytes == 0 || bytes % GRANULE_BYTES || where->location_type < LOCATION_DEVICE ||
-        where->location_type > LOCATION_HOST_CURRENT)
-        return CUDA_INVALID_VALUE;
-    int ordinal = ON_HOST;
-    if (where->location_type == LOCATION_DEVICE) {
-        ordinal = where->location_id;
-        if (!visible_has(ordinal)) return CUDA_INVALID_DEVICE;
-        if (!state_charge(visible_index(ordinal), bytes)) return CUDA_OUT_OF_MEMORY;
-    }
+static int create(CUmemHandle *handle, uint64_t bytes, int ordinal) {
     struct physical *physical = malloc(sizeof *physical);
     *physical = (struct physical){.bytes = bytes, .ordinal = ordinal};
     if (!add_reference(physical)) {
@@ -87,6 +74,29 @@ DRIVER_CALL(cuMemCreate,
     }
     *handle = physical->handle;
     return CUDA_SUCCESS;
+}
+
+// The device comes from the properties: the thread needs no context.
+DRIVER_CALL(cuMemCreate,
+            (CUmemHandle *handle, size_t bytes, const CUmemAllocationProp *where, uint64_t flags),
+            (handle, bytes, where, flags)) {
+    if (where->handle_types & HANDLE_TYPE_FABRIC) return CUDA_NOT_SUPPORTED;
+    if (bytes == 0 || bytes % GRANULE_BYTES || where->location_type < LOCATION_DEVICE ||
+        where->location_type > LOCATION_HOST_CURRENT)
+        return CUDA_INVALID_VALUE;
+    int ordinal = UNCHARGED;
+    if (where->location_type == LOCATION_DEVICE) {
+        ordinal = where->location_id;
+        if (!visible_has(ordinal)) return CUDA_INVALID_DEVICE;
+        if (!state_charge(visible_index(ordinal), bytes)) return CUDA_OUT_OF_MEMORY;
+    }
+    return create(handle, bytes, ordinal);
+}
+
+// Nothing is really shared: the descriptor is taken for the size.
+DRIVER_CALL(cuMemImportFromShareableHandle, (CUmemHandle *handle, void *shared, int type),
+            (handle, shared, type)) {
+    return create(handle, (uint64_t)shared, UNCHARGED);
 }
 
 DRIVER_CALL(cuMemRelease, (CUmemHandle handle), (handle)) {

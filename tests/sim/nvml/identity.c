@@ -5,7 +5,7 @@
 #include "nvml.h"
 
 PUBLIC int nvmlDeviceGetCount_v2(unsigned *count) {
-    *count = hardware_device_count();
+    *count = hardware_card_count();
     return nvml_check_library();
 }
 
@@ -68,7 +68,6 @@ PUBLIC int nvmlDeviceGetPciInfo_v3(nvmlDevice device, struct pci_info *pci) {
     return nvml_check_device(device);
 }
 
-PUBLIC int nvmlDeviceGetMigMode(void) { return NVML_NOT_SUPPORTED; }
 PUBLIC int nvmlDeviceGetNvLinkRemoteDeviceType(void) { return NVML_NOT_SUPPORTED; }
 PUBLIC int nvmlDeviceGetNvLinkRemotePciInfo_v2(void) { return NVML_NOT_SUPPORTED; }
 

@@ -1,4 +1,5 @@
 // Starts and stops the simulated NVML, and makes it fail or hang as GPUSIM_NVML asks.
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -27,6 +28,7 @@ int nvml_check_device(nvmlDevice device) {
 int nvml_check_reading(nvmlDevice device) {
     hang_if("hang-at-reading");
     if (setting_is("GPUSIM_NVML", "fail-at-reading")) return NVML_GPU_IS_LOST;
+    if (hardware_is_partitioned(index_of(device))) return NVML_NO_PERMISSION;
     return nvml_check_device(device);
 }
 
@@ -51,7 +53,8 @@ PUBLIC const char *nvmlErrorString(int error) {
 }
 
 PUBLIC int nvmlSystemGetDriverVersion(char *version, unsigned length) {
-    return nvml_check_library() ?: nvml_copy_text(version, length, "595.45.04");
+    const char *text = getenv("GPUSIM_VERSION") ?: "595.45.04";
+    return nvml_check_library() ?: nvml_copy_text(version, length, text);
 }
 
 PUBLIC int nvmlSystemGetNVMLVersion(char *version, unsigned length) {

@@ -26,6 +26,10 @@ static void print_uuid(struct script *script) {
     say("uuid GPU-%s", text);
 }
 
+static void ask_card_uuid(struct script *script) {
+    DRIVER(cuDeviceGetUuid, (uint8_t[16]){0}, take_number(script));
+}
+
 static void release_device(struct script *script) {
     DRIVER(cuDevicePrimaryCtxRelease_v2, take_number(script));
 }
@@ -67,6 +71,7 @@ const struct operation context_operations[] = {
     {"init", "- call cuInit", init},
     {"device", "ORDINAL: retain its primary context and make that current", select_device},
     {"uuid", "ORDINAL: print the device's UUID", print_uuid},
+    {"card-uuid", "ORDINAL: ask in the older way, which names a partition's card", ask_card_uuid},
     {"release-device", "ORDINAL: drop a reference to its primary context", release_device},
     {"reset-device", "ORDINAL", reset_device},
     {"context", "NAME ORDINAL: create and push a context, which 'free' destroys", create_context},

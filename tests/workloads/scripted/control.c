@@ -81,6 +81,11 @@ static void exec_block(struct script *script) {
     die("cannot exec %s: %m", program);
 }
 
+static void restart(struct script *script) {
+    execl("/proc/thread-self/exe", "workload", NULL);
+    die("cannot exec: %m");
+}
+
 static void *thread_main(void *block) {
     run_all(*(struct script *)block);
     free(block);
@@ -117,6 +122,7 @@ const struct operation control_operations[] = {
     {"fork", "{ ... }: a child forked after CUDA started cannot use it", fork_block},
     {"vfork", "{ ... }", vfork_block},
     {"exec", "{ ... }: become a new image of this program, running the block", exec_block},
+    {"restart", "- become a new image, which reads the rest of standard input", restart},
     {"join", "- wait for the threads and children started here", join},
     {"exit", "STATUS", exit_process},
     {"exit-thread", "- end this thread alone, even if it is the leader", exit_thread},

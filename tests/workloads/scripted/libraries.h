@@ -8,6 +8,10 @@ extern bool through_runtime;
 void *driver_symbol(const char *name);
 void *runtime_symbol(const char *name);
 void check(const char *call, int result);
+// NAME SIZE, of memory that is about to be allocated.
+struct value *take_request(struct script *script, void (*free)(struct value *));
+// ORDINAL|host
+CUmemAllocationProp take_location(struct script *script);
 
 #define DRIVER_FUNCTION(name) ((__typeof__(name) *)driver_symbol(#name))
 #ifdef STATIC_RUNTIME

@@ -11,7 +11,7 @@ enum { LINE_BYTES = 4096 };
 
 static const struct operation *const groups[] = {
     control_operations, host_operations,    library_operations, context_operations,
-    memory_operations,  virtual_operations, NULL,
+    memory_operations,  virtual_operations, pool_operations, NULL,
 };
 
 void say(const char *format, ...) {

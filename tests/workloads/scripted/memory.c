@@ -7,7 +7,7 @@
 #define POINTER(value) ((void *)(value)->bits)
 #define POINTER_OUT(value) ((void **)&(value)->bits)
 
-static struct value *take_request(struct script *script, void (*free)(struct value *)) {
+struct value *take_request(struct script *script, void (*free)(struct value *)) {
     struct value *value = take_value(script);
     value->bits = 0;
     value->bytes = take_number(script);
@@ -70,6 +70,18 @@ static void allocate_array(struct script *script) {
     struct value *value = take_request(script, free_array);
     CUarrayDescriptor shape = {value->bytes / sizeof(float), take_number(script), FORMAT_FLOAT, 1};
     DRIVER(cuArrayCreate_v2, POINTER_OUT(value), &shape);
+}
+
+static void free_mipmap(struct value *value) { DRIVER(cuMipmappedArrayDestroy, POINTER(value)); }
+
+static void allocate_volume(struct script *script) {
+    enum { FORMAT_FLOAT = 0x20 };
+    struct value *value = take_request(script, free_array);
+    size_t side = value->bytes, levels = take_number(script);
+    CUarray3DDescriptor shape = {side, side, side, FORMAT_FLOAT, 1, 0};
+    if (levels) value->free = free_mipmap;
+    levels ? DRIVER(cuMipmappedArrayCreate, POINTER_OUT(value), &shape, levels)
+           : DRIVER(cuArray3DCreate_v2, POINTER_OUT(value), &shape);
 }
 
 static void free_pinned(struct value *value) {
@@ -137,6 +149,7 @@ const struct operation memory_operations[] = {
     {"async", "NAME SIZE: from the default pool", allocate_async},
     {"async-ptsz", "NAME SIZE: the same, on the per-thread stream", allocate_async_ptsz},
     {"array", "NAME WIDTH_SIZE ROWS", allocate_array},
+    {"volume", "NAME SIDE LEVELS: a cube of floats, mipmapped unless LEVELS is 0", allocate_volume},
     {"pinned", "NAME SIZE: cuMemHostAlloc or cudaHostAlloc", allocate_pinned},
     {"alloc-host", "NAME SIZE: cuMemAllocHost or cudaMallocHost", allocate_pinned_without_flags},
     {"registered", "NAME SIZE: touch host memory and pin it", allocate_registered},

@@ -15,7 +15,7 @@ struct operation {
 
 // Each list ends with an empty entry.
 extern const struct operation control_operations[], host_operations[], library_operations[],
-    context_operations[], memory_operations[], virtual_operations[];
+    context_operations[], memory_operations[], virtual_operations[], pool_operations[];
 
 // An address, handle or context that the script has given a name.
 struct value {

@@ -14,16 +14,27 @@ static void reserve(struct script *script) {
     DRIVER(cuMemAddressReserve, &range->bits, range->bytes, 0, 0, 0);
 }
 
-static void create(struct script *script) {
-    struct value *handle = take_value(script);
-    handle->bytes = take_number(script);
+CUmemAllocationProp take_location(struct script *script) {
     CUmemAllocationProp where = {.type = ALLOCATION_PINNED, .location_type = LOCATION_HOST_NUMA};
     if (strcmp(take_word(script), "host") != 0) {
         script->next--;
         where.location_type = LOCATION_DEVICE;
         where.location_id = take_number(script);
     }
+    return where;
+}
+
+static void create(struct script *script) {
+    struct value *handle = take_request(script, NULL);
+    CUmemAllocationProp where = take_location(script);
     DRIVER(cuMemCreate, &handle->bits, handle->bytes, &where, 0);
+}
+
+// Only the simulator takes a size for a descriptor.
+static void import(struct script *script) {
+    enum { DESCRIPTOR = 1 };
+    struct value *handle = take_request(script, NULL);
+    DRIVER(cuMemImportFromShareableHandle, &handle->bits, (void *)handle->bytes, DESCRIPTOR);
 }
 
 static void map(struct script *script) {
@@ -51,6 +62,7 @@ static void print_value(struct script *script) {
 const struct operation virtual_operations[] = {
     {"reserve", "RANGE SIZE: addresses only", reserve},
     {"create", "HANDLE SIZE ORDINAL|host", create},
+    {"import", "HANDLE SIZE: memory of another process", import},
     {"map", "HANDLE RANGE OFFSET", map},
     {"unmap", "RANGE OFFSET SIZE", unmap},
     {"retain", "HANDLE RANGE OFFSET: a new reference to what is mapped there", retain},

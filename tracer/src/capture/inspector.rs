@@ -233,10 +233,11 @@ impl Inspector {
         self.memo.unresolved.retain(|(waiting, ..)| *waiting != pid);
     }
 
-    /// Its libraries may have been mapped at any time since it started.
+    /// Its libraries may have been mapped at any time since it started. A launched job starts when
+    /// tracing begins, though its process is forked earlier.
     fn rescan(&mut self, pid: Pid) {
         if let Some(started_ns) =
-            self.sink.read(|ledger| Some(ledger.tree.live.get(&pid)?.process.started_ns))
+            self.sink.read(|ledger| Some(ledger.tree.live.get(&pid)?.process.started_ns.max(ledger.began_ns)))
         {
             self.scan(pid, Some(started_ns));
         }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 
+use super::{gpu::PoolId, holders::Holding};
 use crate::model::{call::MemoryKind, stack::Origin};
 
 /// Some memory, and the account that it is charged to.
@@ -12,10 +13,15 @@ pub struct Block {
     pub bytes: u64,
     pub kind: MemoryKind,
     pub account: u32,
+    pub pool: Option<PoolId>,
     pub origin: Origin,
 }
 
 impl Block {
+    pub fn holding(&self) -> Holding {
+        Holding { origin: self.origin, bytes: self.bytes }
+    }
+
     pub fn is_on_device(&self) -> bool {
         matches!(self.kind, MemoryKind::Device | MemoryKind::Pooled | MemoryKind::Array)
     }

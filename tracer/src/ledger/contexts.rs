@@ -18,6 +18,8 @@ pub enum Place {
     Thread(ThreadKey),
     /// Memory that PyTorch holds on this ordinal and no probe saw it take.
     Untraced(Ordinal),
+    /// A pool in host memory, which outlives every context.
+    Host,
 }
 
 /// A stack deeper than this comes from a job that pushes and never pops.
@@ -65,7 +67,7 @@ impl Contexts {
         match place {
             Place::Context(context) => self.ordinals.get(&context).copied(),
             Place::Ordinal(ordinal) | Place::Untraced(ordinal) => Some(ordinal),
-            Place::Thread(_) => None,
+            Place::Thread(_) | Place::Host => None,
         }
     }
 

@@ -2,14 +2,14 @@
 
 use super::{
     fragmentation::AllocatorSummary,
-    gauge::Gauge,
+    gauge::{Doubt, Gauge},
     holders::Holders,
     scope::{Gauges, Scope},
     timeline::{Timeline, Track},
 };
 use crate::model::{
     event::DeviceTotal,
-    figure::Metric,
+    figure::{Metric, Quality},
     host::{Device, DeviceMemory, Vendor},
 };
 
@@ -21,6 +21,8 @@ pub const UNKNOWN_DEVICE: DeviceId = 0;
 
 /// A job names its devices itself, so the table needs a limit.
 const MAX_DEVICES: usize = 1024;
+/// A total may lag a call, but not for this long.
+const MAX_TOTAL_LAG_NS: u64 = 1_000_000_000;
 
 #[derive(Clone, Debug, Default)]
 pub struct DeviceAccount {
@@ -31,8 +33,22 @@ pub struct DeviceAccount {
     pub is_excluded: bool,
     /// The latest reading.
     pub memory: Option<DeviceMemory>,
+    /// Since when its readings have been less than the job's own allocations.
+    short_since_ns: Option<u64>,
     pub utilisation: Utilisation,
     pub scope: Scope,
+}
+
+impl DeviceAccount {
+    /// Some drivers' counters have been seen to stand still.
+    fn check_total(&mut self, used_bytes: u64, at_ns: u64) {
+        let is_short = (used_bytes as i64) < self.scope.usage.allocations_bytes;
+        self.short_since_ns = is_short.then(|| self.short_since_ns.unwrap_or(at_ns));
+        if self.short_since_ns.is_some_and(|since_ns| at_ns >= since_ns + MAX_TOTAL_LAG_NS) {
+            let reason = "the driver reported less for the whole card than the job's traced allocations";
+            self.scope.gauges.doubt(&[Metric::GpuDevice], &Doubt::new(Quality::Partial, reason));
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -118,9 +134,15 @@ impl Totals {
         let id = self.by_uuid(&device.uuid);
         if id != UNKNOWN_DEVICE {
             let account = &mut self.devices[id];
-            account.is_excluded = !is_selected(&self.selection, &device.uuid, device.index);
+            if device.is_partitioned {
+                let doubt =
+                    Doubt::new(Quality::Unavailable, "the job's memory is shown on this card's partitions");
+                let metrics: Vec<_> = Metric::ALL.into_iter().filter(|&it| it != Metric::GpuDevice).collect();
+                account.scope.gauges.doubt(&metrics, &doubt);
+            }
             account.uuid = Some(device.uuid.clone());
             account.listing = Some((vendor, device));
+            self.select(self.selection.clone());
         }
     }
 
@@ -130,7 +152,22 @@ impl Totals {
             device.is_excluded =
                 device.uuid.as_ref().is_some_and(|uuid| !is_selected(&selection, uuid, index));
         }
+        // To choose a card is to choose its partitions.
+        let chosen = self.devices.iter().filter(|device| !device.is_excluded);
+        let chosen: Vec<_> = chosen.filter_map(|device| device.uuid.clone()).collect();
+        for device in &mut self.devices {
+            let card = device.listing.as_ref().and_then(|(_, listed)| listed.card_uuid.as_ref());
+            device.is_excluded &= !card.is_some_and(|card| chosen.contains(card));
+        }
         self.selection = selection;
+    }
+
+    /// The devices whose memory is not counted. Any selection leaves out the unknown one.
+    pub fn excluded(&self) -> Vec<DeviceId> {
+        let is_excluded = |&id: &DeviceId| {
+            self.devices[id].is_excluded || (id == UNKNOWN_DEVICE && !self.selection.is_empty())
+        };
+        (0..self.devices.len()).filter(is_excluded).collect()
     }
 
     /// The items of `--devices` that name no device.
@@ -142,6 +179,12 @@ impl Totals {
         selection.iter().filter(|item| !matches(item)).collect()
     }
 
+    pub fn doubt_total(&mut self, vendor: Vendor, key: u32, reason: String) {
+        if let Some(id) = self.by_key(vendor, key) {
+            self.devices[id].scope.gauges.doubt(&[Metric::GpuDevice], &Doubt::new(Quality::Partial, reason));
+        }
+    }
+
     pub fn read(&mut self, vendor: Vendor, readings: &[DeviceTotal], at_ns: u64) {
         for reading in readings {
             let Some(id) = self.by_key(vendor, reading.device) else { continue };
@@ -149,6 +192,7 @@ impl Totals {
             if let Some(memory) = reading.memory {
                 device.memory = Some(memory);
                 device.scope.gauges[Metric::GpuDevice].set(memory.used_bytes, at_ns);
+                device.check_total(memory.used_bytes, at_ns);
             }
             if let Some(percent) = reading.utilisation_percent {
                 device.utilisation.last_percent = Some(percent);

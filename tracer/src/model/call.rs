@@ -64,7 +64,13 @@ pub enum Call {
     },
     /// A pool is told how much freed memory to keep.
     KeepInPool {
-        keeps: bool,
+        pool: u64,
+        threshold_bytes: u64,
+    },
+    /// The pool that a device's streams allocate from.
+    NamePool {
+        pool: u64,
+        ordinal: Ordinal,
     },
     /// A pool gives back some of what it kept.
     TrimPool,

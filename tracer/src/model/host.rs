@@ -64,6 +64,9 @@ pub struct Device {
     pub shares_host_memory: bool,
     /// Jobs run on its partitions, which are listed as devices of their own.
     pub is_partitioned: bool,
+    /// For a partition, the card that it is on, and its GPU and compute instance there.
+    pub card_uuid: Option<String>,
+    pub instance_ids: Option<[u32; 2]>,
 }
 
 /// The job's own cgroup, by the kernel's accounting.
@@ -81,7 +84,7 @@ pub struct CgroupMemory {
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
 pub struct DeviceMemory {
     pub total_bytes: u64,
-    /// Kept by the driver for itself; not part of `used_bytes`.
+    /// Kept by the driver for itself; not part of `used_bytes`. Zero where it does not say.
     pub reserved_bytes: u64,
     pub used_bytes: u64,
     pub free_bytes: u64,

@@ -140,8 +140,9 @@ impl Report {
 /// A job may have used a device only between two polls, and then only the device's own gauge has it.
 fn bound_tree_by_its_devices(totals: &mut Totals) {
     let tree = &mut totals.tree.gauges[Metric::GpuDevice];
-    for device in totals.devices.iter().filter(|device| device.memory.is_some() && device.scope.was_used()) {
+    for device in totals.devices.iter().filter(|device| device.scope.was_used()) {
         let card = &device.scope.gauges[Metric::GpuDevice];
+        card.doubt.iter().for_each(|doubt| doubt.offer_to(&mut tree.doubt));
         tree.bytes = tree.bytes.or(card.bytes);
         card.peak.into_iter().for_each(|peak| tree.saw(peak));
     }
@@ -178,7 +179,7 @@ fn devices(totals: &Totals, figures: &Figures<'_>) -> Vec<Device> {
                 shares_host_memory: listed.is_some_and(|listed| listed.shares_host_memory),
                 name: listed.and_then(|listed| listed.name.clone()),
                 total_bytes: device.memory.map(|memory| memory.total_bytes),
-                reserved_bytes: device.memory.map(|memory| memory.reserved_bytes),
+                reserved_bytes: device.memory.map(|memory| memory.reserved_bytes).filter(|&bytes| bytes > 0),
                 used_bytes: device.memory.map(|memory| memory.used_bytes),
                 free_bytes: device.memory.map(|memory| memory.free_bytes),
                 utilisation: (samples.samples > 0).then(|| Utilisation {

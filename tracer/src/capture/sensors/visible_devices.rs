@@ -62,8 +62,9 @@ impl Variables {
     pub fn resolve(&self, vendor: Vendor, devices: &[Device]) -> Vec<String> {
         let visible = match vendor {
             Vendor::Nvidia => self.resolve_cuda(devices),
+            Vendor::Amd => self.resolve_hip(devices),
             // Level Zero names devices by handle.
-            Vendor::Amd | Vendor::Intel => Vec::new(),
+            Vendor::Intel => Vec::new(),
         };
         visible.into_iter().map(|device| device.uuid.clone()).collect()
     }
@@ -72,16 +73,47 @@ impl Variables {
         self.values.get(name).map(String::as_str)
     }
 
+    /// ROCr filters the nodes, and HIP then picks from what is left.
+    fn resolve_hip<'a>(&self, devices: &'a [Device]) -> Vec<&'a Device> {
+        let nodes: Vec<_> = devices.iter().filter(|device| !device.is_partitioned).collect();
+        let ordered = if self.has_own_devices { Vec::new() } else { nodes.clone() };
+        let left = pick(self.get("ROCR_VISIBLE_DEVICES"), ordered, &nodes);
+        let list = self.get("HIP_VISIBLE_DEVICES").filter(|list| !list.is_empty());
+        let list = list.or(self.get("CUDA_VISIBLE_DEVICES")).filter(|list| !list.is_empty());
+        let named = if self.has_own_devices { nodes } else { left.clone() };
+        pick(list, left, &named)
+    }
+
     fn resolve_cuda<'a>(&self, devices: &'a [Device]) -> Vec<&'a Device> {
         let mut by_bus: Vec<_> = devices.iter().collect();
         by_bus.sort_by_key(|device| &device.bus_id);
         // The default order is fastest first, which only the driver can judge between unlike cards.
         let are_alike = by_bus.windows(2).all(|pair| pair[0].name == pair[1].name);
-        if self.has_own_devices || !(are_alike || self.get("CUDA_DEVICE_ORDER") == Some("PCI_BUS_ID")) {
+        // How CUDA numbers partitions depends on the driver's version.
+        let has_partitions = devices.iter().any(|device| device.is_partitioned || device.card_uuid.is_some());
+        if self.has_own_devices
+            || has_partitions
+            || !(are_alike || self.get("CUDA_DEVICE_ORDER") == Some("PCI_BUS_ID"))
+        {
             by_bus.clear();
         }
-        pick(self.get("CUDA_VISIBLE_DEVICES"), by_bus, &devices.iter().collect::<Vec<_>>())
+        // A job that is given a partitioned card runs on some partition of it.
+        let named: Vec<_> = devices.iter().filter(|device| !device.is_partitioned).collect();
+        let list = self.get("CUDA_VISIBLE_DEVICES").map(|list| {
+            list.split(',').map(|item| name_partition(item.trim(), devices)).collect::<Vec<_>>().join(",")
+        });
+        pick(list.as_deref(), by_bus, &named)
     }
+}
+
+/// The UUID of a partition that is named as `MIG-<card>/<GPU instance>/<compute instance>`. Any
+/// other item stays as it is.
+fn name_partition<'a>(item: &'a str, devices: &'a [Device]) -> &'a str {
+    let is_named = |device: &&Device| match (&device.card_uuid, device.instance_ids) {
+        (Some(card), Some([gpu, compute])) => item == format!("MIG-{card}/{gpu}/{compute}"),
+        _ => false,
+    };
+    devices.iter().find(is_named).map_or(item, |device| &device.uuid)
 }
 
 /// Applies a list of indices into `ordered` and of UUID prefixes of `named`. It ends at the first

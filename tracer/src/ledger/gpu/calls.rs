@@ -7,7 +7,6 @@ use crate::{
         contexts::Place,
         devices::{DeviceId, Totals, UNKNOWN_DEVICE},
         gauge::{Doubt, Peak},
-        holders::Holding,
     },
     model::{
         ThreadKey,
@@ -89,7 +88,12 @@ impl GpuProcess {
                     self.free_unknown(at_ns);
                 }
             }
-            Call::KeepInPool { keeps } => self.charges.pools_keep = keeps,
+            Call::KeepInPool { pool, threshold_bytes } => self.charges.pools.keep(pool, threshold_bytes),
+            Call::NamePool { pool, ordinal } => {
+                self.charges.pools.serve(pool, ordinal);
+                let alias = ContextCall::Alias { handle: pool, via: Via::Ordinal(ordinal) };
+                self.contexts.apply(thread, alias, self.sight == Sight::Whole);
+            }
             Call::TrimPool => self.charges.expire(at_ns),
             Call::Context(call) => return self.apply_context(thread, call, at_ns, totals),
             Call::Identify { ordinal, ref uuid } => {
@@ -145,6 +149,9 @@ impl GpuProcess {
         at_ns: u64,
         totals: &mut Totals,
     ) -> bool {
+        if let ContextCall::Alias { handle, .. } = call {
+            self.charges.pools.forget(handle);
+        }
         let destroyed = self.contexts.apply(thread, call, self.sight == Sight::Whole);
         if let ContextCall::RetainPrimary { context, ordinal } | ContextCall::Create { context, ordinal } =
             call
@@ -175,7 +182,7 @@ impl GpuProcess {
         }
     }
 
-    /// Memory on the host is pinned, and belongs to the thread's context.
+    /// Memory on the host is pinned, and unless a pool's, belongs to the thread's context.
     fn block(
         &mut self,
         kind: MemoryKind,
@@ -187,12 +194,14 @@ impl GpuProcess {
         let place = |via| self.contexts.place(via, call.thread, self.sight == Sight::Whole);
         let (kind, place) = match place(via) {
             Some(place) => (kind, place),
+            None if kind == MemoryKind::Pooled => (MemoryKind::Pinned, Place::Host),
             None => (MemoryKind::Pinned, place(Via::Thread).unwrap_or(Place::Thread(call.thread))),
         };
         Block {
             bytes: bytes.min(MAX_BLOCK_BYTES),
             kind,
             account: self.account(place, totals) as u32,
+            pool: self.charges.pools.find(via, self.contexts.ordinal(place)),
             origin: call.origin,
         }
     }
@@ -213,6 +222,7 @@ impl GpuProcess {
     }
 
     fn shrink(&mut self, block: Block, at_ns: u64, totals: &mut Totals) {
+        self.may_have_withheld_peak |= self.withholds_memory();
         self.adjust(block, -(block.bytes as i64), at_ns, totals);
         if block.is_on_device() {
             self.charges.note_free(&mut self.accounts[block.account as usize], block, at_ns);
@@ -231,11 +241,10 @@ impl GpuProcess {
                 }
                 self.changed_ns = at_ns;
                 self.torch.mark_stale(account.ordinal);
-                let holding = Holding { origin: block.origin, bytes: block.bytes };
                 self.allocation_book.enter(
                     &mut totals.allocation_holders,
-                    holding,
-                    change_bytes.signum(),
+                    block.holding(),
+                    change_bytes.signum() * self.left_out.block_count(&block),
                     at_ns,
                 );
             }

@@ -6,7 +6,7 @@
 
 use std::collections::VecDeque;
 
-use super::{Account, GpuProcess, Sight};
+use super::{Account, GpuProcess, Sight, pools::Pools};
 use crate::{
     ledger::{
         allocations::Block,
@@ -48,8 +48,7 @@ pub struct Charges {
     /// Readings in a row that were less than the traced allocations.
     short_readings: u32,
     pub has_disagreed: bool,
-    /// A pool was told to keep freed memory.
-    pub pools_keep: bool,
+    pub pools: Pools,
     /// How much of the carried figure may be free memory in pools.
     pool_slack_bytes: i64,
     pool_freed_bytes: i64,
@@ -119,10 +118,11 @@ impl Charges {
             return;
         }
         self.pool_freed_bytes = self.pool_freed_bytes.saturating_add(bytes);
-        if self.pools_keep {
-            account.polled_bytes -= bytes;
-            self.pool_slack_bytes += bytes;
-        }
+        // A threshold covers what is in use too.
+        let held_bytes = account.pooled_bytes + self.pool_slack_bytes;
+        let kept_bytes = self.pools.threshold_bytes(block.pool).saturating_sub(held_bytes).clamp(0, bytes);
+        account.polled_bytes -= kept_bytes;
+        self.pool_slack_bytes += kept_bytes;
     }
 
     /// Whatever the driver charges beyond its least overhead may be waiting in a pool.

@@ -65,6 +65,7 @@ impl GpuProcess {
         let doubts = [
             (TRACED_METRICS, self.doubt.clone()),
             (TRACED_METRICS, self.sight_doubt()),
+            (PLACED_METRICS, self.selection_doubt()),
             (&[Metric::GpuProcess][..], self.charge_doubt(own)),
             (TORCH_METRICS, self.torch_doubt(own)),
             (

@@ -8,7 +8,9 @@ mod calls;
 mod charges;
 mod conclude;
 mod placement;
+mod pools;
 mod refusals;
+mod selection;
 mod tensors;
 mod torch;
 
@@ -17,7 +19,7 @@ use super::{
     contexts::{Contexts, Place},
     devices::{DeviceId, Totals},
     gauge::{Doubt, Peak},
-    holders::{Book, Holding},
+    holders::Book,
     scope::Usage,
     tree::{Process, Share},
 };
@@ -25,8 +27,10 @@ use crate::model::{Ordinal, event::Lateness, figure::Quality, host::Vendor, torc
 use charges::Charges;
 pub use conclude::TRACED_METRICS;
 use placement::Evidence;
+pub use pools::PoolId;
 pub use refusals::DriverPart;
 use refusals::Refusals;
+use selection::LeftOut;
 use tensors::Tensors;
 use torch::Torch;
 
@@ -75,6 +79,9 @@ pub struct GpuProcess {
     pub vendor: Vendor,
     /// The devices that `--devices` leaves out.
     excluded: Vec<DeviceId>,
+    left_out: LeftOut,
+    /// It freed memory while some was left out for want of a device.
+    may_have_withheld_peak: bool,
     sight: Sight,
     began_by_initialising: Option<bool>,
     runtime_was_late: bool,
@@ -235,6 +242,7 @@ impl GpuProcess {
         totals.tree.exchange(&self.published, &whole);
         process.exchange(&self.published, &whole, at_ns);
         self.published = whole;
+        self.rebook(totals, at_ns);
         self.allocation_book.balance(&mut totals.allocation_holders, whole.allocations_bytes, at_ns);
         if !self.torch.allocators.is_empty() {
             self.tensors.book.balance(&mut totals.tensor_holders, whole.tensors_bytes, at_ns);
@@ -256,8 +264,10 @@ impl GpuProcess {
         }
         totals.tree.exchange(&self.published, &Usage::default());
         process.exchange(&self.published, &Usage::default(), at_ns);
-        self.allocation_book.close(&mut totals.allocation_holders, holdings(&self.allocations), at_ns);
-        self.tensors.book.close(&mut totals.tensor_holders, self.tensors.live.values().copied(), at_ns);
+        let (mut blocks, mut tensors) =
+            (std::mem::take(&mut self.allocation_book), std::mem::take(&mut self.tensors.book));
+        blocks.close(&mut totals.allocation_holders, self.booked_blocks(), at_ns);
+        tensors.close(&mut totals.tensor_holders, self.booked_tensors(), at_ns);
     }
 
     /// Notes what is still held as the job's own code ends, unless that was done already.
@@ -268,13 +278,8 @@ impl GpuProcess {
 
     fn note_final_holdings(&self, totals: &mut Totals) {
         if !self.is_finalised {
-            self.allocation_book.note_end(&mut totals.allocation_holders, holdings(&self.allocations));
-            self.tensors.book.note_end(&mut totals.tensor_holders, self.tensors.live.values().copied());
+            self.allocation_book.note_end(&mut totals.allocation_holders, self.booked_blocks());
+            self.tensors.book.note_end(&mut totals.tensor_holders, self.booked_tensors());
         }
     }
-}
-
-fn holdings(allocations: &Allocations) -> impl Iterator<Item = Holding> {
-    let on_device = allocations.blocks().filter(|block| block.is_on_device());
-    on_device.map(|block| Holding { origin: block.origin, bytes: block.bytes })
 }

@@ -72,7 +72,7 @@ impl GpuProcess {
     }
 
     pub(super) fn place_accounts(&mut self, totals: &mut Totals) {
-        self.excluded = (0..totals.devices.len()).filter(|&id| totals.devices[id].is_excluded).collect();
+        self.excluded = totals.excluded();
         let listed: Vec<DeviceId> = self.charges.devices().collect();
         let evidence = &mut self.evidence;
         let is_unlisted = |device| !listed.is_empty() && !listed.contains(&device);

@@ -10,6 +10,7 @@ use crate::{
         holders::{Book, Holding},
     },
     model::{
+        Ordinal,
         stack::Origin,
         torch::{Counter, DeviceCounters, FreeBlocks, TensorChange},
     },
@@ -18,7 +19,7 @@ use crate::{
 #[derive(Default)]
 pub struct Tensors {
     /// By address.
-    pub live: FxHashMap<u64, Holding>,
+    pub live: FxHashMap<u64, (Holding, Ordinal)>,
     pub book: Book,
     pub changed_ns: u64,
 }
@@ -54,13 +55,18 @@ impl GpuProcess {
             bytes: change.bytes.unsigned_abs(),
         };
         let gone = if change.bytes > 0 {
-            book.enter(&mut totals.tensor_holders, holding, 1, at_ns);
-            live.insert(change.address, holding)
+            book.enter(
+                &mut totals.tensor_holders,
+                holding,
+                self.left_out.tensor_count(change.ordinal),
+                at_ns,
+            );
+            live.insert(change.address, (holding, change.ordinal))
         } else {
             live.remove(&change.address)
         };
-        if let Some(gone) = gone {
-            book.enter(&mut totals.tensor_holders, gone, -1, at_ns);
+        if let Some((gone, ordinal)) = gone {
+            book.enter(&mut totals.tensor_holders, gone, -self.left_out.tensor_count(ordinal), at_ns);
         }
         true
     }

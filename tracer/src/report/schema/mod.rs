@@ -105,7 +105,7 @@ pub struct Device {
     pub shares_host_memory: bool,
     pub name: Option<String>,
     pub total_bytes: Option<u64>,
-    /// Kept by the driver for itself.
+    /// Kept by the driver for itself. Where that is null, any reserve is part of `used_bytes`.
     pub reserved_bytes: Option<u64>,
     /// By every process, as tracing ended.
     pub used_bytes: Option<u64>,

@@ -46,6 +46,8 @@ pub enum Shape {
     Release(usize),
     /// `(*pool, *properties)`
     CreatePool,
+    /// `(*pool, ordinal)`
+    NamePool,
     /// `(pool, attribute, *value)`
     SetPoolAttribute,
     TrimPool,
@@ -124,7 +126,7 @@ impl Function {
                 (CallCookie::SHRINKS, NONE, NONE)
             }
             Register | Map | SetDevice | BeginCapture => (RETURN, NONE, NONE),
-            Retain | CreateStream | AliasOrdinal(_) | AliasHandle => (RETURN, first, NONE),
+            Retain | NamePool | CreateStream | AliasOrdinal(_) | AliasHandle => (RETURN, first, NONE),
             CreatePool => (RETURN, first, fetch(1, 16)),
             SetPoolAttribute => (RETURN, NONE, fetch(2, 8)),
             RetainPrimary | CreateContext(_) => (RETURN | CallCookie::URGENT, first, NONE),
@@ -258,8 +260,9 @@ impl Function {
                     Shape::Retain => Call::Retain { address: second, handle: result },
                     Shape::Release(at) => Call::Release { handle: arguments[at] },
                     Shape::SetPoolAttribute if ordinal(1) == RELEASE_THRESHOLD => {
-                        Call::KeepInPool { keeps: detail[0] > 0 }
+                        Call::KeepInPool { pool: first, threshold_bytes: detail[0] }
                     }
+                    Shape::NamePool => Call::NamePool { pool: result, ordinal: ordinal(1) },
                     Shape::TrimPool => Call::TrimPool,
                     Shape::Identify => Call::Identify { ordinal: ordinal(1), uuid: layouts::uuid(detail) },
                     Shape::ZeroLocate => Call::Locate { device: first, bus_id: layouts::bus_id(detail) },

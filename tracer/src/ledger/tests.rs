@@ -1,0 +1,219 @@
+//! Runs random jobs through the ledger, and compares the report with a brute-force model.
+
+#[path = "../../../tests/e2e/random_job.rs"]
+mod random_job;
+
+use proptest::prelude::*;
+
+use super::Ledger;
+use crate::{
+    model::{
+        Pid, ThreadKey,
+        call::{Call, ContextCall, Failure, MemoryKind, Via},
+        event::{Detail, Event, ProcessChange, Program, Run, TracedCall, What},
+        figure::{Metric, Quality},
+        host::{Device, Host, Source, Vendor},
+        stack::{Caller, Origin},
+    },
+    report::schema::{Peaks, Report},
+};
+use random_job::{Action, Block, Choice, DEVICES, Kind, METRICS, RandomJob, SLOTS, SPAN_BYTES, Step};
+
+const FIRST_PID: Pid = 100;
+
+fn uuid(device: usize) -> String {
+    format!("GPU-{device}")
+}
+
+fn context(device: usize) -> u64 {
+    0xc000 + device as u64
+}
+
+fn address(block: Block) -> u64 {
+    (1 + block.id as u64) * SPAN_BYTES
+}
+
+fn allocation(block: Block) -> Vec<Call> {
+    const ALIAS: u64 = 0xa000;
+    let (address, bytes, handle) = (address(block), block.bytes, block.handle as u64);
+    let ordinal = Via::Ordinal(block.device as u32);
+    let allocate = |kind, via| Call::Allocate { kind, address, bytes, via };
+    let pooled = |place, via| {
+        vec![
+            Call::Context(ContextCall::Alias { handle: ALIAS, via: place }),
+            allocate(MemoryKind::Pooled, via),
+        ]
+    };
+    let mut calls = match block.kind {
+        Kind::Plain => vec![allocate(MemoryKind::Device, Via::Thread)],
+        Kind::Array => vec![allocate(MemoryKind::Array, Via::Thread)],
+        Kind::Managed => vec![allocate(MemoryKind::Managed, Via::Thread)],
+        Kind::Pinned => vec![allocate(MemoryKind::Pinned, Via::Thread)],
+        Kind::Registered => vec![Call::Register { address, bytes }],
+        Kind::Stream => pooled(Via::Handle(context(block.device)), Via::Stream(ALIAS)),
+        Kind::Pool => pooled(ordinal, Via::Handle(ALIAS)),
+        Kind::HostPool => pooled(Via::Host, Via::Handle(ALIAS)),
+        Kind::Virtual => vec![Call::Create { handle, bytes, via: ordinal }],
+        Kind::HostVirtual => vec![Call::Create { handle, bytes, via: Via::Host }],
+        Kind::Imported => Vec::new(),
+    };
+    calls.extend(block.is_mapped.then_some(Call::Map { address, bytes, handle }));
+    calls
+}
+
+fn calls(step: Step) -> Vec<Call> {
+    vec![match step.action {
+        Action::Allocate(block) => return allocation(block),
+        Action::Free(block) if block.kind == Kind::Registered => Call::Unregister { address: address(block) },
+        Action::Free(block) => Call::Free { address: address(block) },
+        Action::Retain(block) => Call::Retain { address: address(block) + 1, handle: block.handle as u64 },
+        Action::Release(block) => Call::Release { handle: block.handle as u64 },
+        Action::Unmap(block) => Call::Unmap { address: address(block), bytes: block.bytes },
+        Action::Reset => Call::Context(ContextCall::ResetPrimary { ordinal: step.device as u32 }),
+        Action::Refuse => Call::Fail(Failure {
+            function: "allocate".into(),
+            kind: MemoryKind::Device,
+            bytes: 1 << 40,
+            error_code: 2,
+            is_out_of_memory: true,
+            via: Via::Thread,
+        }),
+        Action::Exec | Action::Exit => return Vec::new(),
+    }]
+}
+
+fn call(pid: Pid, thread: usize, call: Call) -> What {
+    let origin = Origin { caller: Caller::Python(thread as u32), native: None };
+    let thread = 1 + thread as ThreadKey;
+    What::Call(TracedCall { pid, thread, vendor: Vendor::Nvidia, entered_ns: 0, origin, call })
+}
+
+fn start_cuda(pid: Pid) -> impl Iterator<Item = What> {
+    let each = (0..DEVICES).flat_map(|device| {
+        let (context, ordinal) = (context(device), device as u32);
+        [
+            Call::Identify { ordinal, uuid: uuid(device) },
+            Call::Context(ContextCall::RetainPrimary { context, ordinal }),
+        ]
+    });
+    [Call::Initialise].into_iter().chain(each).map(move |it| call(pid, 0, it))
+}
+
+fn start(pid: Pid) -> impl Iterator<Item = What> {
+    let change = ProcessChange::Started { parent: 1, name: "job".into(), host_pid: None };
+    [What::Process { pid, change }].into_iter().chain(start_cuda(pid))
+}
+
+fn events(job: &RandomJob, selection: Vec<String>) -> Vec<What> {
+    let device = |key| Device { key, uuid: uuid(key as usize), index: Some(key), ..Device::default() };
+    let devices = (0..DEVICES as u32).map(device).collect();
+    let run = Run {
+        host: Host::default(),
+        root: None,
+        devices: selection,
+        is_attached: false,
+        resident_error_bytes: 0,
+        detail: Detail { stacks: true, ..Detail::default() },
+    };
+    let mut events = vec![
+        What::Source { source: Source::AllocatorProbes, problem: None },
+        What::Driver { vendor: Vendor::Nvidia, version: None, cuda_version: None, devices },
+        What::Began(Box::new(run)),
+    ];
+    let mut unused_pids = FIRST_PID..;
+    let mut pids: Vec<_> = unused_pids.by_ref().take(SLOTS).collect();
+    events.extend(pids.iter().copied().flat_map(start));
+    let mut current = [[None; random_job::THREADS]; SLOTS];
+    for &step in &job.steps {
+        let pid = pids[step.slot];
+        if current[step.slot][step.thread].replace(step.device) != Some(step.device) {
+            events.push(call(
+                pid,
+                step.thread,
+                Call::Context(ContextCall::Set { context: context(step.device) }),
+            ));
+        }
+        events.extend(calls(step).into_iter().map(|it| call(pid, step.thread, it)));
+        match step.action {
+            Action::Exec => {
+                events.push(What::Process { pid, change: ProcessChange::Executed(Program::default()) });
+                events.extend(start_cuda(pid));
+            }
+            Action::Exit => {
+                pids[step.slot] = unused_pids.next().unwrap();
+                events.push(What::Process { pid, change: ProcessChange::Exited });
+                events.extend(start(pids[step.slot]));
+            }
+            _ => continue,
+        }
+        current[step.slot] = Default::default();
+    }
+    events
+}
+
+fn report(events: Vec<What>) -> Report {
+    let mut ledger = Ledger::default();
+    events.into_iter().zip(1..).for_each(|(what, at_ns)| ledger.apply(Event { at_ns, what }));
+    Report::new(&ledger)
+}
+
+fn assert_peaks(actual: &Peaks, expected: random_job::Peaks, worst: Quality) {
+    for (metric, figure) in actual {
+        if let Some(position) = METRICS.iter().position(|name| *name == metric.name()) {
+            assert_eq!(figure.bytes, Some(expected[position]), "{metric:?}");
+            assert!(figure.quality <= worst, "{metric:?}: {figure:?}");
+        }
+    }
+}
+
+fn held_bytes(report: &Report) -> u64 {
+    report.allocation_holders.iter().map(|holder| holder.bytes).sum()
+}
+
+fn choices() -> impl Strategy<Value = Vec<Choice>> {
+    prop::collection::vec(any::<Choice>(), 1..300)
+}
+
+proptest! {
+    #![proptest_config(crate::seeded_proptest(128))]
+
+    #[test]
+    fn every_peak_is_the_models(choices in choices(), has_arrays: bool) {
+        let job = RandomJob::new(&choices, has_arrays);
+        let report = report(events(&job, Vec::new()));
+        let worst = if has_arrays { Quality::Approximate } else { Quality::Exact };
+        assert_peaks(&report.tree.peak, job.tree, worst);
+        assert_eq!((report.devices.len(), report.processes.len()), (DEVICES, job.processes.len()));
+        for (device, expected) in report.devices.iter().zip(job.devices) {
+            assert_peaks(&device.peak, expected, worst);
+        }
+        for (process, expected) in report.processes.iter().zip(job.processes) {
+            assert_peaks(&process.peak, expected, worst);
+        }
+        assert_eq!(held_bytes(&report), job.tree[0]);
+    }
+
+    #[test]
+    fn one_chosen_device_is_all_that_the_tree_holds(choices in choices(), chosen in 0..DEVICES) {
+        let job = RandomJob::new(&choices, false);
+        let report = report(events(&job, vec![chosen.to_string()]));
+        let [allocations_bytes, managed_bytes, _] = job.devices[chosen];
+        assert_peaks(&report.tree.peak, [allocations_bytes, managed_bytes, job.tree[2]], Quality::Exact);
+        assert_eq!(held_bytes(&report), allocations_bytes);
+    }
+
+    #[test]
+    fn after_a_loss_nothing_is_exact(choices in choices(), at: prop::sample::Index, total in 1..20_usize) {
+        let mut events = events(&RandomJob::new(&choices, false), Vec::new());
+        // The first three do not come through the ring.
+        let at = 3 + at.index(events.len() - 3);
+        events.splice(at..events.len().min(at + total), [What::Lost { total: total as u64 }]);
+        let report = report(events);
+        let devices = report.devices.iter().map(|device| &device.peak);
+        let processes = report.processes.iter().map(|process| &process.peak);
+        for (metric, figure) in devices.chain(processes).chain([&report.tree.peak]).flatten() {
+            assert!(figure.quality >= Quality::Partial, "{metric:?}: {figure:?}");
+        }
+        assert_eq!(report.tree.peak[&Metric::GpuAllocations].quality, Quality::Partial);
+    }
+}
