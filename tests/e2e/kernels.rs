@@ -5,6 +5,7 @@ use libtest_mimic::Trial;
 use testbed::{GIB, Gpu, MIB};
 
 use crate::harness::{Machine, Need, await_polls, trials};
+use crate::process::Output;
 use crate::report::Report;
 
 pub fn trials() -> Vec<Trial> {
@@ -55,10 +56,10 @@ fn a_spike_of_a_millisecond() -> Result<()> {
 
 /// The job has printed its `rss` at the peak. Returns the stated error.
 #[track_caller]
-fn assert_within_stated_error(report: &Report) -> u64 {
+fn assert_within_stated_error(report: &Report, job_output: &Output) -> u64 {
     let peak = report.tree().peak("host_rss");
     let error_bytes = peak.assert_quality("approximate").json["error_bytes"].as_u64().expect("a bound");
-    peak.assert_near(report.output.numbers("rss")[0], error_bytes);
+    peak.assert_near(job_output.numbers("rss")[0], error_bytes);
     error_bytes
 }
 
@@ -66,7 +67,7 @@ fn assert_last_host_peak_is_seen(ending: &str, exit_code: i32) -> Result<()> {
     let machine = Machine::new()?;
     let job = machine.script(&format!("say job touch a 64M rss {ending}"));
     let report = machine.launch(&[], &job)?.finish_with(exit_code)?;
-    let error_bytes = assert_within_stated_error(&report);
+    let error_bytes = assert_within_stated_error(&report, &report.output);
     let process = report.process(report.output.numbers("job")[0]);
     process.peak("host_rss").assert_near(report.output.numbers("rss")[0], error_bytes);
     Ok(())
@@ -107,31 +108,31 @@ fn pages_that_threads_hold_back_are_within_the_bound() -> Result<()> {
     let threads = each(|n| format!("thread {{ touch h{n} 224K meet sleep 600000 }} meet "));
     let machine = Machine::new()?;
     let script = format!("{threads} rss {} exit 0", each(|n| format!("free h{n} ")));
-    assert_within_stated_error(&machine.trace(&machine.script(&script))?);
+    let report = machine.trace(&machine.script(&script))?;
+    assert_within_stated_error(&report, &report.output);
     Ok(())
 }
 
 /// From Linux 6.2 a CPU reports only after 32 pages or more, and each is given 31.
 fn pages_that_cpus_hold_back_are_within_the_bound() -> Result<()> {
     let machine = Machine::new()?;
-    let mut tracer = machine.launch(&[], &vec![machine.workloads.scripted.clone().into()])?;
-    tracer.process.send("say job")?;
-    let pid = tracer.process.expect("job")?;
+    let mut job = machine.start(&vec![machine.workloads.scripted.clone().into()])?;
+    job.send("say job")?;
+    let pid = job.expect("job")?;
+    let tracer = machine.attach(&[], &job)?;
     let allowed = rustix::thread::sched_getaffinity(None)?;
     for cpu in (0..rustix::thread::CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).take(48) {
         machine.start(&["taskset", "-pc", &cpu.to_string(), &pid].map(Into::into).into())?.finish(0)?;
-        tracer.process.send(&format!("touch h{cpu} 124K say touched"))?;
-        tracer.process.expect("touched")?;
+        job.send(&format!("touch h{cpu} 124K say touched"))?;
+        job.expect("touched")?;
     }
-    tracer.process.send("rss")?;
-    tracer.process.expect("rss")?;
-    await_polls();
+    job.send("rss say done")?;
+    job.expect("done")?;
     let status = std::fs::read_to_string(format!("/proc/{pid}/status"))?;
     let procfs_kib = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.strip_suffix("kB"));
     let procfs_bytes = procfs_kib.expect("VmRSS").trim().parse::<u64>()? << 10;
-    await_polls();
-    let report = tracer.finish()?;
-    assert_within_stated_error(&report);
+    let report = tracer.interrupt()?;
+    assert_within_stated_error(&report, &job.output());
     let peak = report.tree().peak("host_rss");
     assert!(peak.bytes() >= Some(procfs_bytes), "procfs said {procfs_bytes}, but the peak is {}", peak.json);
     Ok(())
@@ -140,14 +141,11 @@ fn pages_that_cpus_hold_back_are_within_the_bound() -> Result<()> {
 fn an_old_kernel_is_sampled_and_named() -> Result<()> {
     const REMEDY: &str = "Linux 5.15 or later";
     let machine = Machine::new()?;
-    let mut tracer =
-        machine.launch(&[], &machine.script("device 0 alloc a 1G touch b 64M rss wait ready"))?;
-    tracer.process.expect("ready")?;
-    await_polls();
-    let report = tracer.finish()?;
+    let mut job = machine.start_ready(&machine.script("device 0 alloc a 1G touch b 64M rss wait ready"))?;
+    let report = machine.attach(&["--duration", "2s"], &job)?.finish()?;
     let tree = report.tree();
     tree.peak("gpu_process").assert_bytes(GIB + Gpu::CONTEXT_BYTES).assert_quality("sampled");
-    tree.peak("host_rss").assert_near(report.output.numbers("rss")[0], 2 * MIB).assert_quality("sampled");
+    tree.peak("host_rss").assert_near(job.output().numbers("rss")[0], 2 * MIB).assert_quality("sampled");
     tree.peak("gpu_allocations").assert_unavailable();
     for text in [report.output.to_string(), doctor(&machine)?] {
         assert!(text.split_whitespace().collect::<Vec<_>>().join(" ").contains(REMEDY), "{text}");

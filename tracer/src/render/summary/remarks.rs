@@ -105,7 +105,7 @@ impl Summary<'_> {
         }));
         notes.extend(report.coverage.unsupported.iter().map(|reason| format!("{reason}.")));
         notes.extend(unprobed.map(|reason| {
-            format!("No probes ({reason}). As root, probes add every GPU allocation, short spikes and short-lived processes.")
+            format!("No probes ({reason}). They would add every GPU allocation, short spikes and short-lived processes.")
         }));
         if notes.is_empty() {
             Vec::new()
