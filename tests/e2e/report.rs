@@ -77,7 +77,7 @@ impl Report {
     }
 
     #[track_caller]
-    fn scope<'a>(&'a self, name: String, json: Option<&'a Value>) -> Scope<'a> {
+    pub fn scope<'a>(&'a self, name: String, json: Option<&'a Value>) -> Scope<'a> {
         let Some(json) = json else {
             panic!("{name} is not in the report: {}", self.json);
         };

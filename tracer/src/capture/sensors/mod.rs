@@ -3,8 +3,10 @@
 pub mod amd;
 pub mod cgroup;
 pub mod drivers;
+pub mod drm;
 pub mod host;
 pub mod intel;
+pub mod kfd;
 pub mod nvml;
 pub mod processes;
 pub mod sharing;
