@@ -4,9 +4,12 @@
 
 mod browser;
 mod cache;
+mod debian;
 mod gpu;
+mod guest;
 mod interpreter;
 mod nvidia;
+mod other_vendors;
 mod perfetto;
 mod product;
 mod python;
@@ -19,8 +22,10 @@ mod workloads;
 pub use browser::ask_page;
 pub use cache::cache_directory;
 pub use gpu::Gpu;
+pub use guest::Guest;
 pub use interpreter::Interpreter;
 pub use nvidia::{RealDriver, RealRuntime};
+pub use other_vendors::build_other_vendors;
 pub use perfetto::read_perfetto_trace;
 pub use product::gputrace_binary;
 pub use simulator::Simulator;

@@ -8,6 +8,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use sha2::{Digest, Sha256};
+use walkdir::{DirEntry, WalkDir};
 
 use crate::{cargo, repository};
 
@@ -118,8 +119,8 @@ fn input_hash() -> Result<String> {
     let mut files = Vec::new();
     for package in ["tracer-common", "tracer-ebpf"] {
         files.push(repository().join(package).join("Cargo.toml"));
-        for entry in fs::read_dir(repository().join(package).join("src"))? {
-            files.push(entry?.path());
+        for entry in WalkDir::new(repository().join(package).join("src")) {
+            files.extend(Some(entry?).filter(|entry| entry.file_type().is_file()).map(DirEntry::into_path));
         }
     }
     files.sort();

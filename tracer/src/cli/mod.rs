@@ -4,9 +4,9 @@ mod arguments;
 mod attached;
 mod diff;
 mod doctor;
+mod estimate;
 #[cfg(test)]
 mod fuzz;
-mod estimate;
 mod load;
 mod output_file;
 mod outputs;

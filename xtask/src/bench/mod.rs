@@ -10,6 +10,7 @@ mod neighbour;
 mod page;
 mod replay;
 mod rig;
+mod scale;
 mod statistics;
 mod step;
 
@@ -33,6 +34,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("neighbour", neighbour::run),
     ("launch", launch::run),
     ("footprint", footprint::run),
+    ("scale", scale::run),
 ];
 
 #[derive(clap::Args)]

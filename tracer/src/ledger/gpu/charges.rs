@@ -4,7 +4,9 @@
 //! cover. Where a call may or may not be in a reading, it is assumed to be: that can only make the
 //! figure too low, which a sampled figure may be, and never too high.
 
-use super::{Account, GpuProcess, Sight};
+use std::collections::VecDeque;
+
+use super::{Account, GpuProcess, Sight, pools::Pools};
 use crate::{
     ledger::{
         allocations::Block,
@@ -19,6 +21,8 @@ use crate::{
 /// with, a first reading this soon after one is not carried.
 const FREE_SETTLES_NS: u64 = 50_000_000;
 
+const SURPRISES_KEPT: usize = 16;
+
 #[derive(Clone, Copy)]
 struct Free {
     account: usize,
@@ -31,11 +35,11 @@ pub struct Charges {
     /// The last usable reading. A device that lists the process without a figure has none.
     readings: Vec<(DeviceId, Option<i64>)>,
     began_ns: u64,
-    ended_ns: u64,
     /// Readings from before this no longer hold.
     expired_ns: u64,
-    /// How far the last reading exceeded the figure carried up to it.
-    surprise_bytes: i64,
+    /// When a reading exceeded the figure carried up to it, and by how much; the latest few. A
+    /// call that spans several polls shows in the first, and returns after the last.
+    surprises: VecDeque<(u64, i64)>,
     /// The latest call, if it was a free.
     last_free: Option<Free>,
     /// What the peak would have been had the first reading's overhead been known from the start.
@@ -44,8 +48,7 @@ pub struct Charges {
     /// Readings in a row that were less than the traced allocations.
     short_readings: u32,
     pub has_disagreed: bool,
-    /// A pool was told to keep freed memory.
-    pub pools_keep: bool,
+    pub pools: Pools,
     /// How much of the carried figure may be free memory in pools.
     pool_slack_bytes: i64,
     pool_freed_bytes: i64,
@@ -96,8 +99,9 @@ impl Charges {
         if block.kind == MemoryKind::Pooled {
             cover(&mut self.pool_slack_bytes);
         }
-        if entered_ns < self.ended_ns {
-            cover(&mut self.surprise_bytes);
+        for (_, surprise_bytes) in self.surprises.iter_mut().filter(|(polled_ns, _)| entered_ns < *polled_ns)
+        {
+            cover(surprise_bytes);
         }
     }
 
@@ -114,10 +118,11 @@ impl Charges {
             return;
         }
         self.pool_freed_bytes = self.pool_freed_bytes.saturating_add(bytes);
-        if self.pools_keep {
-            account.polled_bytes -= bytes;
-            self.pool_slack_bytes += bytes;
-        }
+        // A threshold covers what is in use too.
+        let held_bytes = account.pooled_bytes + self.pool_slack_bytes;
+        let kept_bytes = self.pools.threshold_bytes(block.pool).saturating_sub(held_bytes).clamp(0, bytes);
+        account.polled_bytes -= kept_bytes;
+        self.pool_slack_bytes += kept_bytes;
     }
 
     /// Whatever the driver charges beyond its least overhead may be waiting in a pool.
@@ -204,8 +209,11 @@ impl GpuProcess {
             self.charges.note_overhead((total_bytes - before.allocations_bytes).max(0));
         }
         self.charges.readings = readings;
-        self.charges.surprise_bytes = surprise_bytes;
-        (self.charges.began_ns, self.charges.ended_ns) = (began_ns, at_ns);
+        self.charges.surprises.extend(Some((at_ns, surprise_bytes)).filter(|_| surprise_bytes > 0));
+        if self.charges.surprises.len() > SURPRISES_KEPT {
+            self.charges.surprises.pop_front();
+        }
+        self.charges.began_ns = began_ns;
         self.evidence.may_have_new_device = false;
         self.place_accounts(totals);
     }
