@@ -16,6 +16,7 @@ pub fn trials() -> Vec<Trial> {
         overlapping_hosts_add_up,
         hosts_in_turn_do_not,
         a_shared_device_counts_once,
+        a_process_in_two_recordings_is_refused,
         names_take_the_pid_and_the_rank,
     ]
 }
@@ -52,6 +53,17 @@ fn overlapping_hosts_add_up() -> Result<()> {
 
     fs::copy(home.path("ash-0.gputrace"), home.path("copy.gputrace"))?;
     assert_says(&home.verb(&format!("report {files} copy.gputrace"), 125)?, &["are the same recording"]);
+    Ok(())
+}
+
+fn a_process_in_two_recordings_is_refused() -> Result<()> {
+    let machine = Machine::new()?;
+    let [first, second] = ["a.gputrace", "b.gputrace"].map(|name| machine.path(name).display().to_string());
+    let mut launcher = machine.launch(&["-o", &first], &machine.script("device 0 alloc a 1G wait ready"))?;
+    let pid = launcher.process.expect("ready")?;
+    machine.attach_by(&["--pid", &pid, "-o", &second])?.interrupt()?;
+    launcher.finish()?;
+    assert_says(&machine.verb("report a.gputrace b.gputrace", 125)?, &[&format!("both traced pid {pid}")]);
     Ok(())
 }
 

@@ -5,10 +5,12 @@ use std::{
     collections::BinaryHeap,
     fs::File,
     io::{BufRead, BufReader, Read},
+    ops::Range,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result, bail, ensure};
+use rustc_hash::FxHashMap;
 
 use crate::{
     ledger::{Ledger, window::Window},
@@ -142,9 +144,44 @@ fn merge(replays: &mut [Replay<'_>]) -> Result<Report> {
         sums.observe(part, &replay.ledger, replay.next.is_none(), unix_ns);
         queue.extend(replay.next.as_ref().map(|event| Reverse((replay.unix_ns(event.at_ns), part))));
     }
+    refuse_overlap(replays)?;
     let part = |replay: &Replay<'_>| {
         let name = replay.path.file_name().unwrap_or_default().to_string_lossy().into_owned();
         (name, Report::new(&replay.ledger), seconds(replay.began_unix_ns() - began_unix_ns))
     };
     Ok(sums.merge(replays.iter().map(part).collect()))
+}
+
+/// A process that two tracers followed at once would count twice.
+fn refuse_overlap(replays: &[Replay<'_>]) -> Result<()> {
+    let mut seen = FxHashMap::<_, Vec<(&Replay<'_>, Range<u64>)>>::default();
+    for replay in replays {
+        let Ledger { run: Some(run), tree, now_ns, .. } = &replay.ledger else { continue };
+        // Ranks in containers may have both a host name and a pid in common.
+        let is_other_rank = |other: &Replay<'_>| {
+            let rank = other.ledger.run.as_ref().and_then(|run| run.rank);
+            rank.zip(run.rank).is_some_and(|(theirs, ours)| theirs != ours)
+        };
+        for process in tree.ended.iter().chain(tree.live.values().map(|live| &live.process)) {
+            let life =
+                replay.unix_ns(process.started_ns)..replay.unix_ns(process.ended_ns.unwrap_or(*now_ns));
+            let lives = seen.entry((&run.host.name, process.pid)).or_default();
+            let twin = lives.iter().find(|(other, known)| {
+                other.path != replay.path
+                    && !is_other_rank(other)
+                    && known.start < life.end
+                    && life.start < known.end
+            });
+            if let Some((other, _)) = twin {
+                bail!(
+                    "{} and {} both traced pid {} on one host, which would count twice; report on them separately",
+                    other.path.display(),
+                    replay.path.display(),
+                    process.pid
+                );
+            }
+            lives.push((replay, life));
+        }
+    }
+    Ok(())
 }

@@ -4,6 +4,7 @@ use super::{
     Ledger,
     gauge::{Doubt, Gauge, Peak, Span},
     timeline::Track,
+    tree::Process,
 };
 use crate::model::{
     event::{Resident, ResidentSample, SharingSample},
@@ -84,6 +85,18 @@ impl Ledger {
         // A sweep far below the peak says nothing of how the peak was shared.
         let is_near_peak = rss_bytes >= gauges[Metric::HostRss].peak_bytes() / 2;
         self.host_memory.rss_misleads |= has_workers && is_near_peak && rss_bytes > pss_bytes + pss_bytes / 4;
+    }
+
+    /// The next sweep may be long in coming, and an ended process holds nothing.
+    pub(super) fn withdraw_sharing(&mut self, ended: &Process, at_ns: u64) {
+        let gauges = &mut self.totals.tree.gauges;
+        for metric in [Metric::HostPss, Metric::HostUss] {
+            let own_bytes = ended.gauges[metric].bytes.unwrap_or(0);
+            gauges[metric].bytes = gauges[metric].bytes.map(|bytes| bytes.saturating_sub(own_bytes));
+        }
+        if let Some(bytes) = gauges[Metric::HostPss].bytes {
+            self.totals.timeline.set(Track::Memory(Metric::HostPss), bytes, at_ns);
+        }
     }
 
     pub(super) fn skip_sharing_sweep(&mut self, reason: String) {

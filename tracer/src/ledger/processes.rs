@@ -111,6 +111,7 @@ impl Ledger {
         self.withdraw_gpus(pid);
         if let Some(LiveProcess { mut process, .. }) = self.tree.live.remove(&pid) {
             process.ended_ns = Some(at_ns);
+            self.withdraw_sharing(&process, at_ns);
             for metric in [Metric::HostRss, Metric::HostPss, Metric::HostUss] {
                 process.gauges[metric].bytes = Some(0);
             }

@@ -120,12 +120,17 @@ pub struct Scope {
     pub usage: Usage,
     pub gauges: Gauges,
     pub make_up: Option<MakeUp>,
+    /// How many times its allocations have gone down.
+    pub falls: u64,
     has_changed: bool,
 }
 
 impl Scope {
     pub fn exchange(&mut self, old: &Usage, new: &Usage) {
         if old != new {
+            self.falls += u64::from(
+                new.allocations_bytes < old.allocations_bytes || new.managed_bytes < old.managed_bytes,
+            );
             self.usage.exchange(old, new);
             self.has_changed = true;
         }

@@ -111,6 +111,8 @@ fn events(job: &RandomJob, selection: Vec<String>) -> Vec<What> {
         host: Host::default(),
         root: None,
         devices: selection,
+        began_unix_ns: 0,
+        rank: None,
         is_attached: false,
         resident_error_bytes: 0,
         detail: Detail { stacks: true, ..Detail::default() },
@@ -172,6 +174,29 @@ fn held_bytes(report: &Report) -> u64 {
 
 fn choices() -> impl Strategy<Value = Vec<Choice>> {
     prop::collection::vec(any::<Choice>(), 1..300)
+}
+
+#[test]
+fn a_peak_that_an_unplaced_block_was_part_of_is_not_exact() {
+    let (placed, unplaced) = (FIRST_PID, FIRST_PID + 1000);
+    let take =
+        Call::Allocate { kind: MemoryKind::Device, address: SPAN_BYTES, bytes: 4096, via: Via::Thread };
+    let enter = Call::Context(ContextCall::Set { context: context(0) });
+    let change = ProcessChange::Started { parent: 1, name: "job".into(), host_pid: None };
+    let mut events = events(&RandomJob::new(&[], false), vec!["0".into()]);
+    events.extend([
+        What::Process { pid: unplaced, change },
+        call(unplaced, 0, Call::Initialise),
+        call(unplaced, 0, Call::Context(ContextCall::RetainPrimary { context: context(0), ordinal: 0 })),
+        call(unplaced, 0, enter.clone()),
+        call(unplaced, 0, take.clone()),
+        call(placed, 0, enter),
+        call(placed, 0, take),
+        call(placed, 0, Call::Free { address: SPAN_BYTES }),
+        call(unplaced, 0, Call::Identify { ordinal: 0, uuid: uuid(0) }),
+    ]);
+    let figure = &report(events).tree.peak[&Metric::GpuAllocations];
+    assert_eq!((figure.bytes, figure.quality), (Some(4096), Quality::Partial));
 }
 
 proptest! {

@@ -82,6 +82,8 @@ pub struct GpuProcess {
     left_out: LeftOut,
     /// It freed memory while some was left out for want of a device.
     may_have_withheld_peak: bool,
+    /// The tree's count of falls, while it withholds memory.
+    withheld_at_falls: Option<u64>,
     sight: Sight,
     began_by_initialising: Option<bool>,
     runtime_was_late: bool,

@@ -37,6 +37,9 @@ impl GpuProcess {
         if self.excluded.is_empty() {
             return;
         }
+        // Another process may have freed its part of a peak while this one's was left out.
+        self.may_have_withheld_peak |= self.withheld_at_falls.is_some_and(|falls| falls != totals.tree.falls);
+        self.withheld_at_falls = self.withholds_memory().then_some(totals.tree.falls);
         let accounts = self.accounts.iter().zip(0..).filter(|(it, _)| self.excluded.contains(&it.device));
         let allocators = self.torch.allocators.iter().filter(|it| self.excluded.contains(&it.device));
         let new = LeftOut {
