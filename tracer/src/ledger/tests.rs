@@ -155,7 +155,8 @@ fn events(job: &RandomJob, selection: Vec<String>) -> Vec<What> {
 
 fn report(events: Vec<What>) -> Report {
     let mut ledger = Ledger::default();
-    events.into_iter().zip(1..).for_each(|(what, at_ns)| ledger.apply(Event { at_ns, what }));
+    let whole = events.into_iter().chain([What::Ended { exit_code: None }]);
+    whole.zip(1..).for_each(|(what, at_ns)| ledger.apply(Event { at_ns, what }));
     Report::new(&ledger)
 }
 
@@ -197,6 +198,7 @@ fn a_peak_that_an_unplaced_block_was_part_of_is_not_exact() {
     ]);
     let figure = &report(events).tree.peak[&Metric::GpuAllocations];
     assert_eq!((figure.bytes, figure.quality), (Some(4096), Quality::Partial));
+    assert!(figure.reason.as_ref().unwrap().starts_with("--devices"), "{figure:?}");
 }
 
 proptest! {

@@ -113,7 +113,8 @@ fn call_shape() -> Value {
         {"unregister": {"address": "$key"}}, {"create": {"handle": "$key", "bytes": "$key", "via": via}},
         {"map": {"address": "$key", "bytes": "$key", "handle": "$key"}},
         {"unmap": {"address": "$key", "bytes": "$key"}}, {"retain": {"address": "$key", "handle": "$key"}},
-        {"release": {"handle": "$key"}}, {"keep_in_pool": {"keeps": "$flag"}},
+        {"release": {"handle": "$key"}}, {"keep_in_pool": {"pool": "$key", "threshold_bytes": "$key"}},
+        {"name_pool": {"pool": "$key", "ordinal": "$id"}},
         {"identify": {"ordinal": "$id", "uuid": "$name"}}, {"locate": {"device": "$key", "bus_id": "$name"}},
         {"unmodelled": {"function": "$name"}},
         {"fail": {"function": "$name", "kind": kind, "bytes": "$key", "error_code": 2,
@@ -169,7 +170,10 @@ fn shapes() -> Value {
         "frames": ["*", {"function": "$name", "file": "$name", "line": ["|", null, "$id"]}]}}});
     let rare = json!(["|", stack, stack, stack, source, driver, started, {"unwound": {"sample": "$id", "stack": "$id"}},
         ["|", began, {"lost": {"total": "$key"}}, {"sharing_sweep_skipped": {"reason": "$name"}},
-            {"process": {"pid": "$id", "change": "exited"}},
+            {"process": {"pid": "$id", "change": "exited"}}, {"resident_held_back": {"bytes": "$size"}},
+            {"charges_missing": {"vendor": "$vendor", "reason": "$name"}},
+            {"device_fault": {"vendor": "$vendor", "device": "$id", "fault": ["|", "memory", "utilisation"],
+                "reason": "$name"}},
             {"cgroup": {"path": "$name", "peak_bytes": "$key", "limit_bytes": "$key", "page_cache_bytes": "$key"}}]]);
     json!({"began": began, "source": source, "driver": driver, "started": started, "torch": torch,
         "reading": reading, "rare": rare, "process": {"process": {"pid": "$id", "change": change}},

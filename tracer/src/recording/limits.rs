@@ -34,6 +34,7 @@ pub fn is_plausible(event: &Event) -> bool {
     event.at_ns < MAX_NS
         && match &event.what {
             What::Began(run) => fit([run.resident_error_bytes]),
+            What::ResidentHeldBack { bytes } => fit([*bytes]),
             What::Tensor { change, .. } => totals_fit(change) && fit([change.bytes.unsigned_abs()]),
             What::OutOfMemory { refusal, .. } => totals_fit(refusal),
             What::FreeBlocks { blocks, .. } => {
