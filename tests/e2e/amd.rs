@@ -33,9 +33,10 @@ fn nested_calls_count_once_and_both_layouts_are_placed() -> Result<()> {
              hipMallocAsync &none 0 0; hipMallocManaged &m 8M 1; hipMemAllocHost &h 4M; hipFreeHost h; \
              hipHostMalloc &h 3M 0; hipMalloc &refused 99G; \
              hipMemCreate &old 64M [0,1,1,0,1] 0; hipMemCreate &new 32M [1,0,1,2] 0; \
-             hipMemMap 1G 64M 0 old 0; hipMemRelease old; hipMemRelease new",
+             hipMemMap 1G 64M 0 old 0; hipMemRelease old",
         )?;
         await_polls();
+        call(&mut tracer.process, "hipMemRelease new")?;
         call(&mut tracer.process, "hipSetDevice 1; hipMalloc &d 1M; hipMemUnmap 1G 64M; hipDeviceReset")?;
         let report = tracer.finish()?;
         for (index, bytes) in [(0, GIB + 3 * MIB), (1, 65 * MIB), (2, 32 * MIB)] {

@@ -26,7 +26,7 @@ pub fn trials() -> Vec<Trial> {
 fn budgets_hold_the_fullest_device_or_the_total() -> Result<()> {
     let machine = Machine::new()?;
     let script = format!("device 0 alloc a 2G device 1 alloc b 3G sleep {POLLS_MS}");
-    machine.trace_with("-o run.gputrace", &machine.script(&script))?;
+    machine.trace_with("-o run.gputrace -o report.json", &machine.script(&script))?;
     let cases = [
         (
             "gpu_allocations=3G",

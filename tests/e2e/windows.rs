@@ -51,7 +51,8 @@ fn times_leave_out_the_warm_up() -> Result<()> {
 
 fn a_window_that_never_opens_cannot_pass() -> Result<()> {
     let machine = Machine::new()?;
-    let options = ["-o", "run.gputrace", "--from", "1h", "--budget", "gpu_allocations=8G"];
+    let options =
+        ["-o", "run.gputrace", "-o", "report.json", "--from", "1h", "--budget", "gpu_allocations=8G"];
     let live = machine.launch(&options, &machine.script("device 0 alloc a 1G"))?.finish_with(123)?;
     live.tree().peak("gpu_allocations").assert_unavailable();
     assert_says(&live.output, &["ended before --from"]);
