@@ -22,8 +22,7 @@ pub struct State {
     /// The loader's PID namespace, in which every reported pid is given.
     pub namespace: u64,
     pub namespace_level: u32,
-    /// Keeps the layout free of padding.
-    pub unused: u32,
+    pub loader_pid: u32,
     /// Non-zero while the root is still a copy of the loader, whose memory must not count.
     pub root_is_held: u32,
     /// How many running processes have been adopted.

@@ -7,6 +7,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes};
 pub enum Kind {
     /// [`Started`], for a process that was running already.
     Adopted,
+    /// [`Started`], for a process that has just made its first probed call.
+    Joined,
     /// [`Started`].
     Forked,
     /// [`Executed`].

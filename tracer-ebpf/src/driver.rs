@@ -81,7 +81,10 @@ fn current_thread() -> Option<&'static mut Thread> {
     if let Some(thread) = entry(&THREADS, &tid) {
         return Some(thread);
     }
-    let fresh = Thread { pid: process::current()?.pid, ..Thread::default() };
+    let fresh = Thread { pid: process::current_or_joined(), ..Thread::default() };
+    if fresh.pid == 0 {
+        return None;
+    }
     if THREADS.insert(tid, fresh, BPF_ANY.into()).is_err() {
         count_loss();
     }

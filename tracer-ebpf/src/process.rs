@@ -19,7 +19,7 @@ use crate::{
     kernel::{Task, current_tgid, current_tid, read},
     python_stack,
     ring::{Record, announce},
-    shared::{count_loss, entry, state},
+    shared::{WANTS_EVERYONE, count_loss, entry, state},
     torch,
 };
 
@@ -45,6 +45,25 @@ const ADOPTION_DEPTH: u32 = 16;
 #[inline(always)]
 pub fn current() -> Option<&'static mut Process> {
     entry(&PROCESSES, &current_tgid())
+}
+
+/// The current process's pid, if it is in the tree or every caller of a GPU library is to be.
+#[inline(never)]
+pub fn current_or_joined() -> u32 {
+    if let Some(process) = current() {
+        return process.pid;
+    }
+    let (task, Some(state)) = (Task::current(), state().filter(|_| WANTS_EVERYONE.load() != 0)) else {
+        return 0;
+    };
+    let pid = task.pid(state);
+    if pid == 0 || pid == state.loader_pid {
+        return 0;
+    }
+    if join(task, Kind::Joined, state).is_some() {
+        host_memory::follow(task.memory(), pid);
+    }
+    pid
 }
 
 /// Adds the task's process to the tree and returns its pid, unless it was there already.
@@ -84,6 +103,7 @@ fn adopt(context: *const [u64; 2]) -> i32 {
 fn adopt_task(task: Task, state: &mut State) {
     // The iterator runs in the loader.
     (state.namespace_level, state.namespace) = Task::current().namespace();
+    state.loader_pid = Task::current().pid(state);
     let memory = task.memory();
     if memory.0 == 0 || task.tgid() == current_tgid() {
         return;

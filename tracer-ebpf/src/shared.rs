@@ -19,6 +19,10 @@ static STATE: Array<State> = Array::with_max_entries(1, 0);
 #[unsafe(no_mangle)]
 pub static WANTS_STACKS: Global<u8> = Global::new(0);
 
+/// Non-zero if any process joins the tree as it first calls a GPU library.
+#[unsafe(no_mangle)]
+pub static WANTS_EVERYONE: Global<u8> = Global::new(0);
+
 #[inline(always)]
 pub fn state() -> Option<&'static mut State> {
     // SAFETY: an array's values live as long as the map. Contended words go through the atomics below.

@@ -7,11 +7,14 @@
 
 pub mod capture;
 pub mod cli;
+pub mod daemon;
+pub mod fleet;
 pub mod ledger;
 pub mod model;
 pub mod recording;
 pub mod render;
 pub mod report;
+pub mod tui;
 
 /// Property tests run the same cases every time.
 #[cfg(test)]

@@ -25,7 +25,7 @@ pub fn run(library_path: Option<&OsStr>) -> Vec<Check> {
     let mut checks = Vec::new();
     let mut check = |subject, outcome| checks.push(Check { subject, outcome });
     let host = host::describe();
-    match Probes::load(&Detail::default()) {
+    match Probes::load(&super::Settings::default()) {
         Ok(mut probes) => {
             check("eBPF", Ok(format!("the programs load on Linux {}", host.kernel)));
             let error = Unit::Auto.format(host::resident_error_bytes(host.cpus));

@@ -1,12 +1,19 @@
 //! The one thread that looks inside the traced processes: their libraries, counters and environment.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    collections::BTreeSet,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::event::{PollFd, PollFlags, poll};
 
 use super::{
-    clock::Pacer,
+    clock::{Pacer, now_ns},
     discover::{Discovery, Loaded, loads::Loads, mapping::Mapping},
     notice::{Notice, Notices},
     probes::catalog::Layer,
@@ -15,7 +22,7 @@ use super::{
         cgroup::Cgroup,
         drivers::Drivers,
         host,
-        processes::{TreeScanner, stat, sweep_resident},
+        processes::{TreeScanner, started_ns, stat, sweep_resident},
         torch::TorchSensor,
         visible_devices::Variables,
     },
@@ -35,6 +42,13 @@ const PROBED_SWEEP_INTERVAL: Duration = Duration::from_millis(500);
 /// A container's cgroup goes with its last process, so its peak cannot wait for the end.
 const CGROUP_INTERVAL: Duration = Duration::from_secs(1);
 const FREE_BLOCKS_INTERVAL: Duration = Duration::from_millis(500);
+/// Over a whole host, resident memory is many processes' and matters less.
+const HOST_SWEEP_INTERVAL: Duration = Duration::from_secs(5);
+/// How long a file that no one maps keeps its probes, at the least, in case a job starts again.
+const UNUSED_INTERVAL: Duration = Duration::from_secs(15);
+/// Over a whole host every exec wakes this thread, so it rests this long after each round.
+const HOST_REST: Duration = Duration::from_millis(10);
+const NEWBORN_NS: u64 = 100_000_000;
 /// How soon to look again at a PyTorch that is still loading.
 const LOADING_INTERVAL: Duration = Duration::from_millis(20);
 
@@ -53,6 +67,14 @@ pub struct Inspector {
     /// None where the kernel programs follow the tree.
     pub scanner: Option<TreeScanner>,
     pub memo: Memo,
+    pub vitals: Arc<Vitals>,
+}
+
+/// What other threads may know of this one without asking it.
+#[derive(Default)]
+pub struct Vitals {
+    pub inspected_ns: AtomicU64,
+    pub probed_files: AtomicU64,
 }
 
 /// What has been done for each process, so that it is not done twice.
@@ -81,21 +103,34 @@ impl Inspector {
         };
         roots.into_iter().for_each(|root| self.read_memory_limit(root));
         if self.target.is_running() {
-            self.sink.live_pids().into_iter().for_each(|pid| self.take_stock(pid));
+            self.sink.live_pids().into_iter().for_each(|pid| self.take_stock(pid, None));
         }
     }
 
-    fn take_stock(&mut self, pid: Pid) {
+    /// `mapped_ns` is as for [`Self::scan`].
+    fn take_stock(&mut self, pid: Pid, mapped_ns: Option<u64>) {
         if let Some(program) = program::read(pid) {
             self.sink.process(pid, ProcessChange::Described(program));
         }
-        self.scan(pid, None);
+        self.scan(pid, mapped_ns);
+        if matches!(self.target, Target::Host) {
+            self.read_memory_limit(pid);
+        }
     }
 
-    /// Takes in processes that were moved into the cgroup, as `docker exec` and `srun` do.
+    /// Takes in processes that were moved into the cgroup, as `docker exec` and `srun` do, or over
+    /// a whole host those that a driver lists and no probe has met.
     fn admit_newcomers(&mut self) {
-        let Target::Cgroup(cgroup) = &self.target else { return };
-        let members = cgroup.members();
+        let members: BTreeSet<Pid> = match &self.target {
+            Target::Cgroup(cgroup) => cgroup.members().into_iter().collect(),
+            Target::Host => self
+                .sink
+                .read(|ledger| ledger.outsiders.latest.iter().flatten().map(|charge| charge.pid).collect()),
+            Target::Held(_) | Target::Running(_) => return,
+        };
+        if members.is_empty() {
+            return;
+        }
         let before: FxHashSet<Pid> = self.sink.live_pids().into_iter().collect();
         let newcomers: Vec<_> =
             members.into_iter().filter(|pid| !before.contains(pid) && stat(*pid).is_some()).collect();
@@ -106,7 +141,15 @@ impl Inspector {
             Some(scanner) => newcomers.iter().for_each(|&pid| scanner.adopt(pid, &self.sink)),
             None => drop(self.discovery.adopt(&newcomers).inspect_err(|error| log::debug!("{error:#}"))),
         }
-        newcomers.into_iter().for_each(|pid| self.take_stock(pid));
+        for pid in self.sink.live_pids().into_iter().filter(|pid| !before.contains(pid)) {
+            // One of a member's own new children has been followed from its start.
+            if newcomers.contains(&pid)
+                || started_ns(pid).is_some_and(|started_ns| started_ns + NEWBORN_NS < now_ns())
+            {
+                self.take_stock(pid, None);
+            }
+        }
+        self.drivers.list_soon();
     }
 
     fn read_cgroup(&mut self) {
@@ -119,6 +162,7 @@ impl Inspector {
 
     /// The first readings of a running job. The driver's must be in by now.
     pub fn take_baseline(&mut self) {
+        self.admit_newcomers();
         self.resolve_devices();
         self.torch.advance_all(&mut self.discovery, &self.sink);
         self.torch.poll(Occasion::Poll, &self.sink);
@@ -130,9 +174,16 @@ impl Inspector {
         let mut counters = Pacer::new(interval);
         let (mut members, mut accounts) = (Pacer::new(interval), Pacer::new(interval.max(CGROUP_INTERVAL)));
         let mut blocks = Pacer::new(interval.max(FREE_BLOCKS_INTERVAL));
-        let mut procfs =
-            Pacer::new(if self.scanner.is_some() { interval } else { interval.max(PROBED_SWEEP_INTERVAL) });
+        let is_host = matches!(self.target, Target::Host);
+        let mut procfs = Pacer::new(match self.scanner {
+            Some(_) => interval,
+            None => interval.max(if is_host { HOST_SWEEP_INTERVAL } else { PROBED_SWEEP_INTERVAL }),
+        });
+        let mut is_behind = false;
+        let mut unused = Pacer::new(UNUSED_INTERVAL);
         loop {
+            self.vitals.inspected_ns.store(now_ns(), Relaxed);
+            self.vitals.probed_files.store(self.discovery.probed_files() as u64, Relaxed);
             let mut wait = counters.until_due().min(procfs.until_due());
             if self.torch.is_waiting_for_a_library() {
                 wait = wait.min(LOADING_INTERVAL);
@@ -140,18 +191,30 @@ impl Inspector {
             self.wait(wait);
             let heard = self.loads.as_mut().map(Loads::take).unwrap_or_default();
             // This also brings in the notices of every exec that came before those loads.
-            let own: Vec<_> = self.sink.read(|ledger| {
+            let (own, others): (Vec<_>, Vec<_>) = self.sink.read(|ledger| {
                 heard
                     .mappings
                     .into_iter()
-                    .filter(|(mapped_ns, mapping)| ledger.tree.had(mapping.pid, *mapped_ns))
-                    .collect()
+                    .partition(|(mapped_ns, mapping)| ledger.tree.had(mapping.pid, *mapped_ns))
             });
+            // Reading every file that anyone runs would cost too much, so these go by their names. A
+            // renamed one is found through the driver's lists.
+            for (_, mapping) in others
+                .into_iter()
+                .filter(|(_, mapping)| is_host && Layer::named(&mapping.file.path).is_some())
+            {
+                self.discovery
+                    .examine(mapping)
+                    .into_iter()
+                    .for_each(|loaded| drop(self.discovery.probe(&loaded)));
+            }
+            let mut joined = Vec::new();
             let (mut initialising, mut refused, mut finish) = (Vec::new(), Vec::new(), None);
             for notice in self.notices.take() {
                 match notice {
                     Notice::Gone(pid) => self.forget(pid),
                     Notice::DriverInitialising(pid, is_cuda) => initialising.push((pid, is_cuda)),
+                    Notice::Joined(pid) => joined.push(pid),
                     Notice::OutOfMemory(pid) => refused.push(pid),
                     Notice::KilledForMemory(pid) => self.read_memory_limit(pid),
                     Notice::Finish(answer) => finish = Some(answer),
@@ -166,7 +229,14 @@ impl Inspector {
             for (mapped_ns, mapping) in own {
                 self.consider(mapping, Some(mapped_ns));
             }
+            let is_quiet = joined.is_empty() && initialising.is_empty();
+            joined.into_iter().for_each(|pid| self.take_stock(pid, started_ns(pid)));
             if heard.has_gap {
+                is_behind = true;
+            }
+            // On a busy host gaps are many, and every member would be scanned for each.
+            if is_behind && (!is_host || procfs.until_due().is_zero()) {
+                is_behind = false;
                 self.sink.live_pids().into_iter().for_each(|pid| self.rescan(pid));
             }
             initialising.into_iter().for_each(|(pid, is_cuda)| self.driver_initialising(pid, is_cuda));
@@ -190,10 +260,21 @@ impl Inspector {
                 self.torch.advance_all(&mut self.discovery, &self.sink);
                 self.torch.poll(Occasion::Poll, &self.sink);
             });
-            blocks.run_if_due(|| self.torch.read_free_blocks(None, &self.sink));
+            if is_host {
+                let before_ns = now_ns().saturating_sub(UNUSED_INTERVAL.as_nanos() as u64);
+                unused.run_if_due(|| self.discovery.remove_unused(before_ns, &self.sink.live_pids()));
+            } else {
+                blocks.run_if_due(|| self.torch.read_free_blocks(None, &self.sink));
+            }
             let mut changed = Vec::new();
             procfs.run_if_due(|| changed = self.sweep_for_changes());
             changed.into_iter().for_each(|pid| self.rescan(pid));
+            if is_host && is_quiet {
+                let _ = poll(
+                    &mut [PollFd::from_borrowed_fd(self.notices.bell(), PollFlags::IN)],
+                    HOST_REST.try_into().ok().as_ref(),
+                );
+            }
         }
     }
 

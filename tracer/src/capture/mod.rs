@@ -14,6 +14,7 @@ pub mod sensors;
 pub mod sink;
 mod stacks;
 pub mod target;
+mod whole_host;
 
 use std::{
     ffi::OsString,
@@ -33,7 +34,7 @@ use crate::{
     recording::Recorder,
 };
 use discover::{Discovery, loads::Loads};
-use inspector::{Inspector, Memo};
+use inspector::{Inspector, Memo, Vitals};
 use notice::{Notice, Notifier};
 use probes::{
     Probes,
@@ -47,6 +48,7 @@ use sensors::{drivers::Drivers, processes::TreeScanner, torch::TorchSensor};
 use sink::Sink;
 use stacks::{StackNumbers, callers::Callers, unwinding::Unwinding};
 use target::Target;
+pub use whole_host::HostSettings;
 
 /// How long a job's start is put off for NVML's first answer, which shows who else is on the GPUs.
 const LAUNCH_PATIENCE: Duration = Duration::from_millis(200);
@@ -57,7 +59,12 @@ const FINISH_PATIENCE: Duration = Duration::from_secs(1);
 /// Naming frames means reading the symbols of libraries of a gigabyte.
 const UNWINDING_PATIENCE: Duration = Duration::from_secs(20);
 
+#[derive(Default)]
 pub struct Settings {
+    /// For a whole host.
+    pub fleet: Option<crate::fleet::Settings>,
+    /// Sample resident memory, rather than make every page fault on the host pay for a probe.
+    pub skips_faults: bool,
     pub interval: Duration,
     pub uses_probes: bool,
     pub detail: Detail,
@@ -82,14 +89,15 @@ pub struct Capture {
     drivers: Drivers,
     kernel_totals: Option<Arc<Mutex<KernelTotals>>>,
     unwinding: Option<Unwinding>,
+    vitals: Arc<Vitals>,
     /// Until [`Capture::follow`].
-    inspector: Option<Inspector>,
+    inspector: Mutex<Option<Inspector>>,
 }
 
 impl Capture {
     /// Puts the probes in place. A held job may be released once this returns.
     pub fn prepare(target: Target, settings: &Settings) -> Result<Self> {
-        let sink = Arc::new(Sink::new(settings.window.clone(), settings.recorders.clone()));
+        let sink = Arc::new(Sink::new(settings));
         let drivers = Drivers::start(&sink, settings.interval)?;
         let (notifier, notices) = notice::channel(drivers.clone())?;
 
@@ -98,6 +106,7 @@ impl Capture {
             What::Began(Box::new(Run {
                 began_unix_ns: std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64,
                 rank: settings.rank,
+                workload: None,
                 root: target.root(),
                 devices: settings.devices.clone(),
                 is_attached: target.is_running(),
@@ -106,11 +115,8 @@ impl Capture {
                 detail: settings.detail.clone(),
             }))
         };
-        let probes = if settings.uses_probes {
-            Probes::load(&settings.detail)
-        } else {
-            Err(anyhow!("--no-probes was given"))
-        };
+        let probes =
+            if settings.uses_probes { Probes::load(settings) } else { Err(anyhow!("--no-probes was given")) };
         // Listening comes before looking, so that no library falls between the two.
         let loads = probes
             .is_ok()
@@ -142,7 +148,10 @@ impl Capture {
                 let allocators_problem = return_probe_problem(&mut attacher);
                 let probes_allocators = allocators_problem.is_none();
                 sink.source(Source::ProcessProbes, None);
-                sink.source(Source::HostMemoryProbe, host_memory_problem);
+                // Over a whole host the kernel's total is no one workload's, and only each process's is used.
+                if settings.fleet.is_none() {
+                    sink.source(Source::HostMemoryProbe, host_memory_problem);
+                }
                 sink.source(Source::AllocatorProbes, allocators_problem);
                 let totals = Arc::new(Mutex::new(totals));
                 let reader = Reader::new(&ring, totals.clone(), logger)?;
@@ -165,6 +174,7 @@ impl Capture {
         for path in discover::search::likely_drivers(settings.library_path.as_deref()) {
             discovery.anticipate(&path);
         }
+        let vitals = Arc::new(Vitals { inspected_ns: clock::now_ns().into(), ..Vitals::default() });
         let scanner = kernel_totals.is_none().then(TreeScanner::default);
         let inspector = Inspector {
             sink: sink.clone(),
@@ -178,6 +188,7 @@ impl Capture {
             loads: loads.filter(|_| scanner.is_none()),
             scanner,
             memo: Memo::default(),
+            vitals: vitals.clone(),
         };
         let capture = Self {
             sink,
@@ -188,7 +199,8 @@ impl Capture {
             drivers,
             kernel_totals,
             unwinding,
-            inspector: Some(inspector),
+            vitals,
+            inspector: Mutex::new(Some(inspector)),
         };
         if !settings.devices.is_empty() {
             capture.drivers.poll(ATTACH_PATIENCE);
@@ -209,7 +221,7 @@ impl Capture {
 
     /// Starts the polling. A held job must have been released: until then it is a copy of us.
     pub fn follow(&mut self) -> Result<()> {
-        let mut inspector = self.inspector.take().context("tracing has begun already")?;
+        let mut inspector = self.inspector.get_mut().take().context("tracing has begun already")?;
         inspector.survey();
         if self.target.is_running() {
             self.drivers.poll(ATTACH_PATIENCE);
@@ -217,6 +229,9 @@ impl Capture {
         }
         let (interval, wants_pss) = (self.interval, self.wants_pss);
         spawn("inspector", &self.sink, move |_| inspector.run(interval))?;
+        if matches!(self.target, Target::Host) {
+            return Ok(());
+        }
         spawn("sharing", &self.sink, move |sink| sensors::sharing::run(sink, wants_pss))
     }
 

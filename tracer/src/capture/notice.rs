@@ -18,6 +18,8 @@ pub enum Notice {
     /// PyTorch has refused the process an allocation.
     OutOfMemory(Pid),
     KilledForMemory(Pid),
+    /// The process was found by its first call to a GPU library.
+    Joined(Pid),
     /// The process has exited or exec'd.
     Gone(Pid),
     /// Take last readings, answer, and stop.

@@ -2,9 +2,10 @@
 
 use parking_lot::Mutex;
 
-use super::{clock::now_ns, probes::ring::Ring};
+use super::{Settings, clock::now_ns, probes::ring::Ring};
 use crate::{
-    ledger::{Ledger, window::Window},
+    fleet::Fleet,
+    ledger::Ledger,
     model::{
         Pid,
         event::{Event, ProcessChange, What},
@@ -26,11 +27,15 @@ struct Inner {
 struct Books {
     ledger: Ledger,
     recorders: Vec<Recorder>,
+    fleet: Option<Fleet>,
 }
 
 impl Books {
     fn apply(&mut self, event: Event) {
         self.recorders.iter().for_each(|recorder| recorder.record(&event));
+        if let Some(fleet) = &mut self.fleet {
+            fleet.route(&event, &self.ledger);
+        }
         self.ledger.apply(event);
     }
 }
@@ -44,12 +49,22 @@ impl Inner {
 }
 
 impl Sink {
-    pub fn new(window: Window, recorders: Vec<Recorder>) -> Self {
-        Self(Mutex::new(Inner {
-            books: Books { ledger: Ledger::within(window), recorders },
-            ring: None,
-            is_closed: false,
-        }))
+    pub fn new(settings: &Settings) -> Self {
+        let mut ledger = Ledger::within(settings.window.clone());
+        ledger.tree.keeps_few = settings.fleet.is_some();
+        let books =
+            Books { ledger, recorders: settings.recorders.clone(), fleet: settings.fleet.map(Fleet::new) };
+        Self(Mutex::new(Inner { books, ring: None, is_closed: false }))
+    }
+
+    /// None unless the whole host is traced.
+    pub fn with_fleet<T>(&self, work: impl FnOnce(&mut Fleet, &Ledger) -> T) -> Option<T> {
+        let mut inner = self.0.lock();
+        if !inner.is_closed {
+            inner.catch_up(now_ns());
+        }
+        let Books { fleet, ledger, .. } = &mut inner.books;
+        Some(work(fleet.as_mut()?, ledger))
     }
 
     pub fn connect(&self, ring: Ring) {

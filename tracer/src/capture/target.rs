@@ -13,6 +13,8 @@ pub enum Target {
     Running(Pid),
     /// Every process in it, and whatever they start.
     Cgroup(Cgroup),
+    /// Every process that uses a GPU, and whatever they start.
+    Host,
 }
 
 impl Target {
@@ -52,7 +54,7 @@ impl Target {
     pub fn root(&self) -> Option<Pid> {
         match self {
             Self::Held(pid) | Self::Running(pid) => Some(*pid),
-            Self::Cgroup(_) => None,
+            Self::Cgroup(_) | Self::Host => None,
         }
     }
 
@@ -70,6 +72,7 @@ impl std::fmt::Display for Target {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Self::Held(pid) | Self::Running(pid) => write!(formatter, "pid {pid}"),
+            Self::Host => write!(formatter, "this host"),
             Self::Cgroup(cgroup) => write!(formatter, "cgroup {}", cgroup.path().display()),
         }
     }

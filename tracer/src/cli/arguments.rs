@@ -5,8 +5,12 @@ use std::{ffi::OsString, path::PathBuf, time::Duration};
 use clap::{Args, Parser, Subcommand};
 
 use crate::{
+    daemon::history::DEFAULT_DIRECTORY,
     ledger::window::Window,
-    model::{Pid, units::Unit},
+    model::{
+        Pid,
+        units::{Unit, parse_size},
+    },
     render::{Format, PlainFormat},
     report::{budget::Budget, diff::Threshold},
 };
@@ -48,6 +52,10 @@ pub enum Verb {
     Report(ReportArguments),
     /// Compare two runs, from recordings or JSON reports
     Diff(DiffArguments),
+    /// Show this host's GPUs and workloads, live
+    Top(TopArguments),
+    /// Follow every GPU process of this host, and export its figures to Prometheus
+    Daemon(DaemonArguments),
     /// Say what works on this host, and how to fix the rest
     Doctor,
 }
@@ -174,11 +182,86 @@ impl WindowArguments {
 #[derive(Args)]
 pub struct ReportArguments {
     /// Recordings of one job, or one JSON report
-    #[arg(required = true, value_name = "FILE")]
+    #[arg(required_unless_present = "job", value_name = "FILE")]
     pub files: Vec<PathBuf>,
+
+    /// A finished job in the daemon's history: its id, container name or pod
+    #[arg(long, value_name = "ID", conflicts_with = "files")]
+    pub job: Option<String>,
+
+    /// That job's recording of the minutes before it last ran out of memory
+    #[arg(long, requires = "job", conflicts_with = "files")]
+    pub oom: bool,
+
+    /// Where the daemon keeps its history
+    #[arg(long, value_name = "FOLDER", default_value = DEFAULT_DIRECTORY)]
+    pub history: PathBuf,
 
     #[command(flatten)]
     pub presentation: Presentation,
+}
+
+#[derive(Args)]
+pub struct TopArguments {
+    /// How often to refresh
+    #[arg(long, value_name = "TIME", value_parser = interval, default_value = "1s")]
+    pub interval: Duration,
+
+    /// The unit of sizes: auto, B, KiB, MiB, GiB, MB or GB
+    #[arg(long, value_enum, ignore_case = true, default_value_t, hide_possible_values = true)]
+    pub unit: Unit,
+
+    /// Load no eBPF at all, and only sample
+    #[arg(long)]
+    pub no_probes: bool,
+}
+
+#[derive(Args)]
+pub struct DaemonArguments {
+    /// Where to serve /metrics and /healthz. They are open to whoever can reach this address
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:9842", value_parser = address)]
+    pub listen: String,
+
+    /// How often to poll PyTorch's counters and the devices
+    #[arg(long, value_name = "TIME", value_parser = interval, default_value = "1s")]
+    pub interval: Duration,
+
+    /// The span of the *_window_max_bytes metrics; make it longer than the scrape interval
+    #[arg(long, value_name = "TIME", value_parser = duration, default_value = "90s")]
+    pub window: Duration,
+
+    /// How long a finished workload stays in /metrics
+    #[arg(long, value_name = "TIME", value_parser = duration, default_value = "5m")]
+    pub linger: Duration,
+
+    /// Where to keep summaries of finished workloads, and recordings of out-of-memory events
+    #[arg(long, value_name = "FOLDER", default_value = DEFAULT_DIRECTORY)]
+    pub history: PathBuf,
+
+    /// The most that the history may take on disk; the oldest files go first
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, default_value = "512MiB")]
+    pub history_size: u64,
+
+    /// Keep no history
+    #[arg(long, conflicts_with_all = ["history", "history_size"])]
+    pub no_history: bool,
+
+    /// Follow each process's resident memory on every page fault, at a cost to the whole host
+    #[arg(long, conflicts_with = "no_probes")]
+    pub trace_faults: bool,
+
+    /// Load no eBPF at all, and only sample
+    #[arg(long)]
+    pub no_probes: bool,
+}
+
+/// A bare port is on loopback, and `:PORT` on every interface, as in other exporters.
+fn address(text: &str) -> Result<String, std::convert::Infallible> {
+    Ok(match text.parse::<u16>() {
+        Ok(port) => format!("127.0.0.1:{port}"),
+        Err(_) if text.starts_with(':') => format!("0.0.0.0{text}"),
+        Err(_) => text.to_owned(),
+    })
 }
 
 #[derive(Args)]

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod attached;
+mod daemon;
 mod diff;
 mod doctor;
 mod load;
@@ -9,7 +10,9 @@ mod output_file;
 mod outputs;
 mod placeholders;
 mod report;
+mod signals;
 mod step_lines;
+mod top;
 mod trace;
 
 use std::{fmt::Display, io::Write, process::ExitCode};
@@ -22,6 +25,11 @@ use arguments::{Arguments, Verb};
 /// As `env` and `timeout` have it, so that it is not taken for the command's own.
 const OWN_FAILURE: u8 = 125;
 const OVER_BUDGET: u8 = 123;
+
+/// The command line's definition, from which the man page and the completions are made.
+pub fn command() -> clap::Command {
+    <Arguments as clap::CommandFactory>::command()
+}
 
 pub fn main() -> ExitCode {
     // SAFETY: no other thread exists yet. A fixed threshold makes glibc give back large buffers,
@@ -40,6 +48,8 @@ pub fn main() -> ExitCode {
     let outcome = match arguments.verb {
         Some(Verb::Report(options)) => report::run(&options),
         Some(Verb::Diff(options)) => diff::run(&options),
+        Some(Verb::Daemon(options)) => daemon::run(&options),
+        Some(Verb::Top(options)) => top::run(&options),
         Some(Verb::Doctor) => doctor::run(),
         None => trace::run(&arguments.trace),
     };

@@ -3,13 +3,16 @@
 use anyhow::{Result, ensure};
 
 use super::{arguments::ReportArguments, load, outputs::Outputs, placeholders::Placeholders};
-use crate::capture::launch::Invoker;
+use crate::{capture::launch::Invoker, daemon::history};
 
 pub fn run(options: &ReportArguments) -> Result<u8> {
     let invoker = Invoker::detect()?;
     let outputs =
         Outputs::prepare(&options.presentation, &invoker, &Placeholders::new(std::process::id(), &invoker))?;
     ensure!(!outputs.has_recording(), "a recording is made only while a job runs; copy the file instead");
-    let report = load::report(&options.files, &options.presentation.window.validated()?)?;
+    let kept =
+        options.job.as_ref().map(|job| history::find(&options.history, job, options.oom)).transpose()?;
+    let files = kept.map_or(options.files.clone(), |path| vec![path]);
+    let report = load::report(&files, &options.presentation.window.validated()?)?;
     Ok(outputs.finish(report, std::io::stdout(), 0))
 }

@@ -5,7 +5,7 @@ use std::io::{stderr, stdout};
 use anyhow::{Context, Result, ensure};
 
 use super::{
-    arguments::Trace, attached::Attached, outputs::Outputs, placeholders::Placeholders, say, step_lines,
+    arguments::Trace, attached, outputs::Outputs, placeholders::Placeholders, say, signals::Stop, step_lines,
 };
 use crate::{
     capture::{
@@ -49,6 +49,7 @@ pub fn run(options: &Trace) -> Result<u8> {
         rank: placeholders.rank,
         wants_pss: options.pss,
         library_path: invoker.var("LD_LIBRARY_PATH").map(ToOwned::to_owned),
+        ..Settings::default()
     };
 
     let (capture, exit_code) = match (held, running) {
@@ -65,11 +66,11 @@ pub fn run(options: &Trace) -> Result<u8> {
             (capture, Some(exit_code))
         }
         (None, target) => {
-            let attached = Attached::catch_signals()?;
+            let signals = Stop::catch()?;
             let mut capture = Capture::prepare(target.context("there is nothing to trace")?, &settings)?;
             capture.follow()?;
             outputs.start_recording();
-            while_showing_steps(&capture, options, || attached.wait(&capture, options));
+            while_showing_steps(&capture, options, || attached::wait(signals, &capture, options));
             (capture, None)
         }
     };

@@ -104,6 +104,18 @@ impl Totals {
         listings.filter(move |(_, (maker, _))| *maker == vendor).map(|(id, (_, device))| (id, device))
     }
 
+    pub fn latest_readings(&self, vendor: Vendor) -> Vec<DeviceTotal> {
+        let reading = |(id, device): (DeviceId, &Device)| {
+            let account = &self.devices[id];
+            DeviceTotal {
+                device: device.key,
+                memory: account.memory,
+                utilisation_percent: account.utilisation.last_percent,
+            }
+        };
+        self.listed(vendor).map(reading).collect()
+    }
+
     pub fn by_key(&self, vendor: Vendor, key: u32) -> Option<DeviceId> {
         self.listed(vendor).find(|(_, device)| device.key == key).map(|(id, _)| id)
     }
@@ -171,7 +183,7 @@ impl Totals {
             self.tree.gauges[Metric::GpuDevice].set(bytes, at_ns);
             self.timeline.set(Track::Memory(Metric::GpuDevice), bytes, at_ns);
         }
-        if self.span.is_open() {
+        if self.span.is_open() && !self.timeline.is_coarse {
             self.timeline.samples.add(&self.devices, vendor, at_ns);
         }
         if let Some(percent) = percent {

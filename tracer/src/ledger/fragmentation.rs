@@ -1,6 +1,9 @@
 //! What is remembered of one PyTorch allocator's cache: at its fullest, at the end, and its trend.
 
-use super::{devices::DeviceId, timeline::Series};
+use super::{
+    devices::DeviceId,
+    timeline::{Series, TREND_BUCKETS},
+};
 use crate::model::{
     Pid,
     torch::{Consistency, DeviceCounters, FreeBlocks},
@@ -8,8 +11,6 @@ use crate::model::{
 
 /// Past twice this many allocators of ended processes, only this many are kept: the largest.
 const SUMMARIES_KEPT: usize = 128;
-
-pub type Trend = Series<64>;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Moment {
@@ -28,7 +29,7 @@ pub struct History {
     pub retries: u64,
     pub is_expandable: bool,
     /// The most that tensors held, over time.
-    pub trend: Option<Trend>,
+    pub trend: Option<Series>,
     pub last_peak_bytes: u64,
     /// The window is closed.
     pub is_paused: bool,
@@ -72,7 +73,7 @@ impl History {
 
     pub fn note_tensors(&mut self, bytes: u64, at_ns: u64) {
         if !self.is_paused {
-            self.trend.get_or_insert_with(|| Trend::starting_at(at_ns)).spike(bytes, at_ns);
+            self.trend.get_or_insert_with(|| Series::new(at_ns, TREND_BUCKETS)).spike(bytes, at_ns);
         }
     }
 

@@ -36,6 +36,10 @@ impl Doubt {
         Self { quality, reason: reason.into() }
     }
 
+    pub fn is_partial(&self) -> bool {
+        self.quality >= Quality::Partial
+    }
+
     /// Keeps the graver, and of equals the first.
     pub fn offer_to(&self, gravest: &mut Option<Self>) {
         if gravest.as_ref().is_none_or(|gravest| self.quality > gravest.quality) {
@@ -74,6 +78,9 @@ impl Default for Span {
 #[derive(Clone, Debug, Default)]
 pub struct Gauge {
     pub span: Span,
+    /// The highest level since `recent_ns`, for a sliding window.
+    recent_bytes: u64,
+    recent_ns: u64,
     pub bytes: Option<u64>,
     pub peak: Option<Peak>,
     pub doubt: Option<Doubt>,
@@ -91,9 +98,24 @@ impl Gauge {
 
     /// Notes a level that was reached, though it may not be the present one.
     pub fn saw(&mut self, peak: Peak) {
+        if peak.at_ns >= Some(self.recent_ns) {
+            self.recent_bytes = self.recent_bytes.max(peak.bytes);
+        }
         if self.span.holds(peak.at_ns) {
             peak.offer_to(&mut self.peak);
         }
+    }
+
+    pub fn recent_bytes(&self) -> u64 {
+        self.recent_bytes.max(self.bytes.unwrap_or(0))
+    }
+
+    /// The highest level since this was last called.
+    pub fn take_recent(&mut self, now_ns: u64) -> u64 {
+        let highest_bytes = self.recent_bytes();
+        // A second's grace, since a record can be read a little after its time.
+        (self.recent_bytes, self.recent_ns) = (self.bytes.unwrap_or(0), now_ns.saturating_sub(1_000_000_000));
+        highest_bytes
     }
 
     pub fn peak_bytes(&self) -> u64 {

@@ -50,6 +50,8 @@ const LINGER_NS: u64 = 30_000_000_000;
 #[derive(Clone, Debug, Default)]
 pub struct SourceState {
     pub has_worked: bool,
+    /// By its latest word.
+    pub is_working: bool,
     /// The first one. It stays, since what was missed meanwhile stays missed.
     pub problem: Option<String>,
 }
@@ -77,6 +79,8 @@ pub struct Ledger {
     pub outsiders: Outsiders,
     pub phases: Phases,
     pub has_traced_tensors: bool,
+    /// Some process's PyTorch uses `backend:cudaMallocAsync`.
+    pub has_pooled_torch: bool,
     pub stacks: FxHashMap<StackId, Stack>,
     pub unwound: FxHashMap<SampleId, StackId>,
     /// Why some of what was asked for is missing.
@@ -94,6 +98,7 @@ impl Ledger {
             What::Ended { exit_code } => (self.has_ended, self.exit_code) = (true, exit_code),
             What::Source { source, problem } => {
                 let state = self.sources.entry(source).or_default();
+                state.is_working = problem.is_none();
                 state.has_worked |= problem.is_none();
                 state.problem = state.problem.take().or(problem);
             }
@@ -149,6 +154,9 @@ impl Ledger {
             after(self.window.asked.from_ns.unwrap_or(0)),
             self.window.asked.to_ns.map(after),
         );
+        // A host has many workloads, and no one zooms into them.
+        self.totals.timeline.is_coarse = run.workload.is_some();
+        self.tree.keeps_few |= run.workload.is_some();
         self.totals.select(run.devices.clone());
         self.phases.steps.cut_on = run.detail.step_on.clone();
         (self.run, self.began_ns) = (Some(run), at_ns);
@@ -186,6 +194,17 @@ impl Ledger {
 
     fn gpus(&self, pid: Pid) -> &[GpuProcess] {
         self.tree.live.get(&pid).map_or(&[], |live| &live.gpus)
+    }
+
+    /// Whether the allocations so far may be too low.
+    pub fn is_missing_allocations(&self) -> bool {
+        let has_doubt = self.totals.tree.gauges[Metric::GpuAllocations]
+            .doubt
+            .as_ref()
+            .is_some_and(gauge::Doubt::is_partial);
+        self.lost_events > 0
+            || has_doubt
+            || self.tree.live.values().flat_map(|live| &live.gpus).any(GpuProcess::is_missing_allocations)
     }
 
     pub fn is_attached(&self) -> bool {
@@ -263,7 +282,7 @@ impl Ledger {
         for reading in readings {
             self.with_torch(reading.pid, |gpu, own, totals| {
                 let mut own_sums = [0; 2];
-                for (device, counters) in gpu.read_torch(reading, began_ns, at_ns, totals) {
+                for (device, counters) in gpu.read_torch(reading, began_ns, at_ns, own, totals) {
                     for sums in [&mut own_sums, &mut tree_sums, device_sums.entry(device).or_default()] {
                         sums[0] += counters.allocated.bytes;
                         sums[1] += counters.reserved.bytes;

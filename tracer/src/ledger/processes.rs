@@ -1,6 +1,12 @@
 //! Applies what happens to a process: its start, exec and exit, and what is learned of it.
 
-use super::{Ledger, gauge::Doubt, gpu::TRACED_METRICS, host_memory::follow_resident, tree::LiveProcess};
+use super::{
+    Ledger,
+    gauge::{Doubt, Peak},
+    gpu::TRACED_METRICS,
+    host_memory::follow_resident,
+    tree::LiveProcess,
+};
 use crate::model::{
     Pid,
     event::{Lateness, ProcessChange},
@@ -40,6 +46,9 @@ impl Ledger {
                 self.tree.latest(pid).into_iter().for_each(|process| process.program.clone_from(&program))
             }
             ProcessChange::Resident(resident) => {
+                // The tree held at least as much as any one of its processes.
+                self.totals.tree.gauges[Metric::HostRss]
+                    .saw(Peak::new(resident.peak_bytes, resident.peak_at_ns));
                 self.tree
                     .latest(pid)
                     .into_iter()
@@ -83,6 +92,7 @@ impl Ledger {
                 true
             }),
             ProcessChange::Torch(vendor, coverage) => {
+                self.has_pooled_torch |= coverage == TorchCoverage::Pooled;
                 self.tree.live.get_mut(&pid).into_iter().for_each(|live| live.torch_vendor = vendor);
                 self.with_torch(pid, |gpu, _, _| {
                     gpu.cover_torch(coverage);

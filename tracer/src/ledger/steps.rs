@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use super::{
     phases::{Levels, Peaks},
-    timeline::Series,
+    timeline::{Series, TREND_BUCKETS},
 };
 use crate::model::Pid;
 
@@ -53,7 +53,7 @@ pub struct Steps {
     pub lowest_peak_bytes: u64,
     pub sum_of_peaks_bytes: u128,
     /// What was held between steps, by step rather than by time.
-    pub floor: Option<Series<64>>,
+    pub floor: Option<Series>,
 }
 
 impl Steps {
@@ -102,7 +102,7 @@ impl Steps {
         self.lowest_peak_bytes =
             if self.count == 0 { peak_bytes } else { self.lowest_peak_bytes.min(peak_bytes) };
         self.sum_of_peaks_bytes += u128::from(peak_bytes);
-        let floor = self.floor.get_or_insert_with(|| Series::starting_at(0));
+        let floor = self.floor.get_or_insert_with(|| Series::new(0, TREND_BUCKETS));
         floor.spike(after[step.leading_metric()], self.count * Self::FLOOR_NS_A_STEP);
         self.count += 1;
         if self.first.len() < FIRST_KEPT {

@@ -3,9 +3,10 @@
 use super::samples::DeviceSamples;
 use crate::model::figure::Metric;
 
-/// Values over time, in at most `BUCKETS` buckets whose width doubles as the run goes on.
+/// Values over time, in a bounded number of buckets whose width doubles as the run goes on.
 #[derive(Clone, Debug)]
-pub struct Series<const BUCKETS: usize> {
+pub struct Series {
+    most_buckets: u64,
     pub began_ns: u64,
     pub bucket_ns: u64,
     pub maxima: Vec<u64>,
@@ -13,12 +14,12 @@ pub struct Series<const BUCKETS: usize> {
     level: u64,
 }
 
-impl<const BUCKETS: usize> Series<BUCKETS> {
+impl Series {
     /// About a millisecond; a power of two, so that finding a bucket is a shift.
     const FIRST_BUCKET_NS: u64 = 1 << 20;
 
-    pub fn starting_at(began_ns: u64) -> Self {
-        Self { began_ns, bucket_ns: Self::FIRST_BUCKET_NS, maxima: Vec::new(), level: 0 }
+    pub fn new(began_ns: u64, most_buckets: u64) -> Self {
+        Self { most_buckets, began_ns, bucket_ns: Self::FIRST_BUCKET_NS, maxima: Vec::new(), level: 0 }
     }
 
     pub fn set(&mut self, level: u64, at_ns: u64) {
@@ -29,7 +30,7 @@ impl<const BUCKETS: usize> Series<BUCKETS> {
     /// Notes a value that was reached and not held.
     pub fn spike(&mut self, value: u64, at_ns: u64) {
         let elapsed_ns = at_ns.saturating_sub(self.began_ns);
-        while elapsed_ns >> self.shift() >= BUCKETS as u64 {
+        while elapsed_ns >> self.shift() >= self.most_buckets {
             self.maxima = self.maxima.chunks(2).map(|pair| pair[0].max(*pair.get(1).unwrap_or(&0))).collect();
             self.bucket_ns *= 2;
         }
@@ -52,16 +53,21 @@ pub enum Track {
     Utilisation,
 }
 
-pub type TimelineSeries = Series<16_384>;
+const FINE_BUCKETS: u64 = 16_384;
+const COARSE_BUCKETS: u64 = 128;
+/// Enough to see whether something keeps growing.
+pub const TREND_BUCKETS: u64 = 64;
 
 /// The tree's levels.
 #[derive(Clone, Debug, Default)]
 pub struct Timeline {
     began_ns: u64,
     ended_ns: Option<u64>,
+    /// It keeps few buckets, and no samples.
+    pub is_coarse: bool,
     pub samples: DeviceSamples,
     /// One for each metric and then utilisation; none until it has had a value other than zero.
-    tracks: [Option<TimelineSeries>; Metric::ALL.len() + 1],
+    tracks: [Option<Series>; Metric::ALL.len() + 1],
 }
 
 impl Timeline {
@@ -100,16 +106,17 @@ impl Timeline {
     }
 
     /// A track up to `now_ns`. Every track then has the same buckets.
-    pub fn until(&self, track: Track, now_ns: u64) -> Option<TimelineSeries> {
+    pub fn until(&self, track: Track, now_ns: u64) -> Option<Series> {
         let mut series = self.tracks[Self::position(track)].clone()?;
         series.spike(0, now_ns);
         Some(series)
     }
 
-    fn series(&mut self, track: Track, value: u64) -> Option<&mut TimelineSeries> {
+    fn series(&mut self, track: Track, value: u64) -> Option<&mut Series> {
         let series = &mut self.tracks[Self::position(track)];
         if value > 0 && series.is_none() {
-            *series = Some(Series::starting_at(self.began_ns));
+            *series =
+                Some(Series::new(self.began_ns, if self.is_coarse { COARSE_BUCKETS } else { FINE_BUCKETS }));
         }
         series.as_mut()
     }
@@ -129,7 +136,7 @@ mod tests {
     #[test]
     fn a_brief_spike_keeps_its_height_through_a_day_of_thinning() {
         const HOUR_NS: u64 = 3_600_000_000_000;
-        let mut series = Series::<64>::starting_at(0);
+        let mut series = Series::new(0, 64);
         series.set(10, 0);
         series.set(99, HOUR_NS);
         series.set(20, HOUR_NS + 1_000_000);

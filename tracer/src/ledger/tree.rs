@@ -12,6 +12,8 @@ use crate::model::{Pid, event::Program, figure::Metric, host::Vendor};
 
 /// Past twice this many ended processes, only this many are kept: the largest.
 const ENDED_KEPT: usize = 10_000;
+/// The same in the daemon, which has many ledgers and runs for months.
+const FEW_ENDED_KEPT: usize = 32;
 
 #[derive(Clone, Debug)]
 pub struct Process {
@@ -57,6 +59,7 @@ pub struct Tree {
     ended_positions: FxHashMap<Pid, usize>,
     pub started: u64,
     pub most_at_once: usize,
+    pub keeps_few: bool,
     /// For the gauges of processes yet to start.
     pub span: Span,
 }
@@ -88,13 +91,14 @@ impl Tree {
     }
 
     pub fn bury(&mut self, process: Process) {
-        if self.ended.len() >= 2 * ENDED_KEPT {
+        let kept = if self.keeps_few { FEW_ENDED_KEPT } else { ENDED_KEPT };
+        if self.ended.len() >= 2 * kept {
             self.ended.sort_by_cached_key(|process| {
                 let size =
                     [Metric::GpuProcess, Metric::HostRss].map(|metric| process.gauges[metric].peak_bytes());
                 std::cmp::Reverse((process.killed_for_memory_ns.is_some(), size))
             });
-            self.ended.truncate(ENDED_KEPT);
+            self.ended.truncate(kept);
             self.ended_positions.clear();
         }
         self.ended_positions.insert(process.pid, self.ended.len());

@@ -101,8 +101,10 @@ pub enum What {
     },
 }
 
-#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 pub struct Run {
+    /// For a run that the daemon found by itself.
+    pub workload: Option<super::workload::Identity>,
     pub host: Host,
     /// None for a cgroup.
     pub root: Option<Pid>,

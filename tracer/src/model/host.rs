@@ -104,3 +104,16 @@ pub enum Source {
     /// Intel's, likewise.
     IntelDriver,
 }
+
+impl Source {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::ProcessProbes => "process_probes",
+            Self::HostMemoryProbe => "host_memory_probe",
+            Self::AllocatorProbes => "allocator_probes",
+            Self::Nvml => "nvml",
+            Self::AmdDriver => "amd_driver",
+            Self::IntelDriver => "intel_driver",
+        }
+    }
+}

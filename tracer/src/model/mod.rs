@@ -7,6 +7,7 @@ pub mod host;
 pub mod stack;
 pub mod torch;
 pub mod units;
+pub mod workload;
 
 /// A process id as gputrace's own PID namespace gives it.
 pub type Pid = u32;

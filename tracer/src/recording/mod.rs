@@ -14,6 +14,7 @@ mod limits;
 mod reader;
 mod writer;
 
+pub use codec::Codec;
 pub use reader::Reader;
 pub use writer::{Recorder, Recording, Writer};
 

@@ -9,6 +9,7 @@ mod html;
 mod markdown;
 mod perfetto;
 mod pprof;
+pub mod prometheus;
 pub mod status;
 mod summary;
 mod text;
@@ -116,6 +117,12 @@ impl PlainFormat {
             Self::Json => json(data),
         }
     }
+}
+
+/// One character of a sparkline. Only zero is a dot.
+pub fn spark(value: u64, top: u64) -> char {
+    const BARS: [char; 9] = ['.', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
+    BARS[(u128::from(value.min(top)) * 8).div_ceil(top.max(1).into()) as usize]
 }
 
 fn json(data: &impl Serialize) -> Vec<u8> {

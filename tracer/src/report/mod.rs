@@ -126,6 +126,7 @@ impl Report {
             },
             unix_seconds: ledger.run.as_ref().map_or(0.0, |run| seconds(run.began_unix_ns)),
             rank: ledger.run.as_ref().and_then(|run| run.rank),
+            workload: ledger.run.as_ref().and_then(|run| run.workload.clone()),
             cut_short: !ledger.has_ended,
             window: Some(&ledger.window.asked).filter(|window| !window.is_whole()).map(|window| {
                 schema::Window {

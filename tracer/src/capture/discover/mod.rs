@@ -7,7 +7,7 @@ pub mod loads;
 pub mod mapping;
 pub mod search;
 
-use std::{fs::File, os::unix::fs::MetadataExt, path::Path, sync::Arc};
+use std::{collections::VecDeque, fs::File, os::unix::fs::MetadataExt, path::Path, sync::Arc};
 
 use anyhow::{Context, Result};
 use rustc_hash::FxHashMap;
@@ -24,8 +24,9 @@ use crate::model::{Pid, event::Detail, host::Vendor};
 use library::Library;
 use mapping::{MappedFile, Mapping, open_regular};
 
-/// Past this many examined files, those of no interest are forgotten.
-const MAX_REMEMBERED_FILES: usize = 8192;
+/// Past this many examined files, all are forgotten, and read again as they are met.
+const MAX_REMEMBERED_FILES: usize = 4096;
+const MAX_MAPPERS: usize = 64;
 
 /// A library as one process has it.
 #[derive(Clone)]
@@ -50,17 +51,33 @@ impl Loaded {
 /// When a file's probes were in place, or why they are not.
 pub type Probed = Result<u64, String>;
 
+/// Tells a file from a later one that has its inode number, whose code would lie elsewhere.
+type Stamp = (u64, i64, i64);
+
+fn stamp(file: &File) -> Option<Stamp> {
+    file.metadata().ok().map(|found| (found.size(), found.mtime(), found.mtime_nsec()))
+}
+
+struct ProbedFile {
+    probed: Probed,
+    stamp: Option<Stamp>,
+    is_driver: bool,
+    links: Links,
+    /// The latest processes that were seen to map it, and as what.
+    mappers: VecDeque<(Pid, MappedFile)>,
+    /// None for one that is kept for jobs to come.
+    seen_ns: Option<u64>,
+}
+
 pub struct Discovery {
     /// None where nothing may be probed.
     attacher: Option<Attacher>,
     /// Whether the GPU libraries, which need return probes, may be.
     probes_allocators: bool,
-    examined: FxHashMap<MappedFile, Result<Arc<Library>, String>>,
-    probed_mappings: FxHashMap<MappedFile, Probed>,
+    examined: FxHashMap<MappedFile, (Option<Stamp>, Result<Arc<Library>, String>)>,
     /// By device and inode.
-    probed_files: FxHashMap<(u64, u64), Probed>,
-    has_driver: bool,
-    links: Links,
+    probed_files: FxHashMap<(u64, u64), ProbedFile>,
+    attachments: u16,
     detail: Detail,
     /// Each process's own probes, and the files that they are on.
     process_links: FxHashMap<Pid, (Vec<MappedFile>, Links)>,
@@ -74,26 +91,27 @@ impl Discovery {
             detail,
             process_links: FxHashMap::default(),
             examined: FxHashMap::default(),
-            probed_mappings: FxHashMap::default(),
             probed_files: FxHashMap::default(),
-            has_driver: false,
-            links: Links::default(),
+            attachments: 0,
         }
     }
 
     pub fn examine(&mut self, mapping: Mapping) -> Result<Loaded, String> {
         if self.examined.len() >= MAX_REMEMBERED_FILES {
-            self.examined.retain(|file, _| self.probed_mappings.contains_key(file));
+            self.examined.clear();
         }
-        if !self.examined.contains_key(&mapping.file) {
-            let path = mapping.file.path.display();
-            let file = mapping.open().ok_or_else(|| format!("{path} could not be opened"))?;
+        let path = mapping.file.path.display();
+        if let Some(file) = mapping.open()
+            && self.examined.get(&mapping.file).is_none_or(|(known, _)| *known != stamp(&file))
+        {
             let library = Library::read(&file, &self.detail)
                 .map(Arc::new)
                 .map_err(|error| format!("{path} could not be read: {error}"));
-            self.examined.insert(mapping.file.clone(), library);
+            self.examined.insert(mapping.file.clone(), (stamp(&file), library));
         }
-        Ok(Loaded { library: self.examined[&mapping.file].clone()?, mapping })
+        let (_, library) =
+            self.examined.get(&mapping.file).ok_or_else(|| format!("{path} could not be opened"))?;
+        Ok(Loaded { library: library.clone()?, mapping })
     }
 
     /// Everything that a process has loaded and that can be read, lowest address first.
@@ -108,18 +126,17 @@ impl Discovery {
             && let Ok(library) = Library::read(&file, &self.detail)
             && library.layer.is_some_and(|layer| layer != Layer::Runtime)
         {
-            let _ = self.probe_file(&file, &library, path);
+            let _ = self.probe_file(&file, &library, path, None);
         }
     }
 
     /// None if the library needs no probes, or none are to be had.
     pub fn probe(&mut self, loaded: &Loaded) -> Option<Probed> {
         let Loaded { library, mapping } = loaded;
-        if let Some(probed) = self.probed_mappings.get(&mapping.file) {
-            return Some(probed.clone());
-        }
         let is_wanted = match library.layer {
-            Some(Layer::Runtime) => self.probes_allocators && !self.has_driver,
+            Some(Layer::Runtime) => {
+                self.probes_allocators && !self.probed_files.values().any(|file| file.is_driver)
+            }
             Some(_) => self.probes_allocators,
             None => self.attacher.is_some() && !library.hooks.rare.is_empty(),
         };
@@ -127,11 +144,49 @@ impl Discovery {
             return None;
         }
         let Some(file) = mapping.open() else {
-            return Some(Err(format!("{} could not be opened", mapping.file.path.display())));
+            // Its process has gone, and the file with it, but an earlier one may have mapped it too.
+            let known = self
+                .probed_files
+                .values()
+                .find(|file| file.mappers.iter().any(|(_, mapped)| *mapped == mapping.file));
+            return Some(
+                known.map_or(Err(format!("{} could not be opened", mapping.file.path.display())), |file| {
+                    file.probed.clone()
+                }),
+            );
         };
-        let probed = self.probe_file(&file, library, &mapping.file.path);
-        self.probed_mappings.insert(mapping.file.clone(), probed.clone());
-        Some(probed)
+        Some(self.probe_file(&file, library, &mapping.file.path, Some(mapping)))
+    }
+
+    pub fn probed_files(&self) -> usize {
+        self.probed_files.values().filter(|file| file.probed.is_ok()).count()
+    }
+
+    /// Removes the probes from files that no process has mapped since `before_ns`. A process that
+    /// only inherited a mapping is not known as a mapper, so `members` are looked at too.
+    pub fn remove_unused(&mut self, before_ns: u64, members: &[Pid]) {
+        let mut mapped = FxHashMap::<Pid, Vec<Mapping>>::default();
+        let mut unused = Links::default();
+        self.probed_files.retain(|_, file| {
+            if file.seen_ns.is_none_or(|seen_ns| seen_ns > before_ns) {
+                return true;
+            }
+            let is_this = |mapping: &&Mapping| {
+                file.mappers.iter().any(|(_, known)| {
+                    (known.device, known.inode) == (mapping.file.device, mapping.file.inode)
+                })
+            };
+            let mut suspects = file.mappers.iter().rev().map(|(pid, _)| pid).chain(members);
+            let holder = suspects.find_map(|&pid| {
+                mapped.entry(pid).or_insert_with(|| Mapping::all_of(pid)).iter().find(is_this).cloned()
+            });
+            match &holder {
+                Some(mapping) => file.note(mapping),
+                None => unused.extend(std::mem::take(&mut file.links)),
+            }
+            holder.is_some()
+        });
+        detach_later(unused);
     }
 
     /// Probes a file in one process only, so that other users of the file pay nothing.
@@ -158,36 +213,60 @@ impl Discovery {
     /// The process has exited or exec'd.
     pub fn forget(&mut self, pid: Pid) {
         if let Some((_, links)) = self.process_links.remove(&pid) {
-            // Removal waits on the kernel for some 50 ms, in which a library could load unprobed.
-            let _ = std::thread::Builder::new().spawn(move || links.detach());
+            detach_later(links);
         }
     }
 
     pub fn take_links(&mut self) -> Links {
-        let mut links = std::mem::take(&mut self.links);
+        let mut links = Links::default();
+        self.probed_files.drain().for_each(|(_, file)| links.extend(file.links));
         self.process_links.drain().for_each(|(_, (_, own))| links.extend(own));
         links
     }
 
-    fn probe_file(&mut self, file: &File, library: &Library, path: &Path) -> Probed {
+    /// With no mapping, the probes stay whether the file is used or not.
+    fn probe_file(
+        &mut self,
+        file: &File,
+        library: &Library,
+        path: &Path,
+        mapping: Option<&Mapping>,
+    ) -> Probed {
         let identity =
             file.metadata().map(|found| (found.dev(), found.ino())).map_err(|error| error.to_string())?;
-        if let Some(probed) = self.probed_files.get(&identity) {
-            return probed.clone();
+        if self.probed_files.get(&identity).is_none_or(|known| known.stamp != stamp(file)) {
+            // It was overwritten in place, and the old probes may now be inside instructions.
+            self.probed_files.remove(&identity);
+            let (probed, links) = match self.attach(file, library) {
+                Ok(links) => (Ok(now_ns()), links),
+                Err(error) => {
+                    (Err(format!("{} could not be probed: {error:#}", path.display())), Links::default())
+                }
+            };
+            log::debug!("probing {}: {probed:?}", path.display());
+            let is_driver = probed.is_ok() && library.layer == Some(Layer::Driver);
+            let seen_ns = mapping.map(|_| now_ns());
+            self.probed_files.insert(
+                identity,
+                ProbedFile {
+                    probed,
+                    stamp: stamp(file),
+                    is_driver,
+                    links,
+                    mappers: VecDeque::new(),
+                    seen_ns,
+                },
+            );
         }
-        let probed = self
-            .attach(file, library)
-            .map(|()| now_ns())
-            .map_err(|error| format!("{} could not be probed: {error:#}", path.display()));
-        log::debug!("probing {}: {probed:?}", path.display());
-        self.has_driver |= probed.is_ok() && library.layer == Some(Layer::Driver);
-        self.probed_files.insert(identity, probed.clone());
-        probed
+        let known = self.probed_files.get_mut(&identity).ok_or("it has gone")?;
+        mapping.into_iter().for_each(|mapping| known.note(mapping));
+        known.probed.clone()
     }
 
-    fn attach(&mut self, file: &File, library: &Library) -> Result<()> {
+    fn attach(&mut self, file: &File, library: &Library) -> Result<Links> {
         let attacher = self.attacher.as_mut().context("there are no probes")?;
-        let attachment = self.probed_files.len() as u16;
+        self.attachments = self.attachments.wrapping_add(1);
+        let attachment = self.attachments;
         let numbered = |site: &Site| {
             let cookie = HookCookie { value: site.cookie as u32, attachment: attachment.into() };
             Site { cookie: zerocopy::transmute!(cookie), ..*site }
@@ -201,7 +280,24 @@ impl Discovery {
                 cookie.has(CallCookie::AT_RETURN).then_some(Site { program: Uprobe::CallReturned, ..entry }),
             );
         }
-        self.links.extend(attacher.attach(file, &sites, None)?);
-        Ok(())
+        attacher.attach(file, &sites, None)
+    }
+}
+
+impl ProbedFile {
+    fn note(&mut self, mapping: &Mapping) {
+        self.seen_ns = self.seen_ns.map(|_| now_ns());
+        self.mappers.retain(|(pid, _)| *pid != mapping.pid);
+        self.mappers.push_back((mapping.pid, mapping.file.clone()));
+        if self.mappers.len() > MAX_MAPPERS {
+            self.mappers.pop_front();
+        }
+    }
+}
+
+/// Removal waits on the kernel for some 50 ms, in which a library could load unprobed.
+fn detach_later(links: Links) {
+    if !links.is_empty() {
+        let _ = std::thread::Builder::new().spawn(move || links.detach());
     }
 }

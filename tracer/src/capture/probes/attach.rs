@@ -56,6 +56,10 @@ impl Uprobe {
 pub struct Links(Vec<Box<dyn Any + Send>>);
 
 impl Links {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub fn extend(&mut self, other: Self) {
         self.0.extend(other.0);
     }

@@ -25,8 +25,8 @@ use rustix::thread::CapabilitySet;
 use tracer_common::maps::{State, TorchWatch};
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::{stacks::python::Interpreters, target::Target};
-use crate::model::{Pid, event::Detail};
+use super::{Settings, stacks::python::Interpreters, target::Target};
+use crate::model::Pid;
 use attach::{Attacher, Uprobe};
 use multi_link::MultiPrograms;
 use totals::KernelTotals;
@@ -72,9 +72,14 @@ pub fn is_permitted() -> bool {
 
 impl Probes {
     /// Loads the programs and starts following processes, of which there are none yet.
-    pub fn load(detail: &Detail) -> Result<Self> {
+    pub fn load(settings: &Settings) -> Result<Self> {
+        let detail = &settings.detail;
         ensure!(is_permitted(), "eBPF needs root");
-        let offsets = btf::kernel_offsets()?;
+        let mut offsets = btf::kernel_offsets()?;
+        if settings.skips_faults {
+            offsets.mm_rss_stride = 0;
+        }
+        let wants_everyone = u8::from(settings.fleet.is_some());
         let is_verbose = log::log_enabled!(log::Level::Debug);
         let log_level: u8 = if is_verbose { u8::MAX } else { 0 };
         let wants_stacks = u8::from(detail.stacks);
@@ -83,6 +88,7 @@ impl Probes {
             .override_global("OFFSETS", offsets.as_bytes(), true)
             .override_global("AYA_LOG_LEVEL", &log_level, true)
             .override_global("WANTS_STACKS", &wants_stacks, true)
+            .override_global("WANTS_EVERYONE", &wants_everyone, true)
             .map_max_entries(
                 "RING",
                 if detail.stacks || detail.phases { DETAILED_RING_BYTES } else { RING_BYTES },
@@ -123,6 +129,7 @@ impl Probes {
                 lifecycle_programs,
                 last_resident: None,
                 last_lost: 0,
+                skipped_runs: 0,
             },
             logger: if is_verbose { Some(EbpfLogger::init(&mut ebpf)?) } else { None },
             host_memory_problem: host_memory.err().map(|error| format!("{error:#}")),
@@ -142,7 +149,10 @@ impl Probes {
                 break;
             }
         }
-        ensure!(known > 0, "{target} could not be found by the kernel programs");
+        ensure!(
+            known > 0 || matches!(target, Target::Host),
+            "{target} could not be found by the kernel programs"
+        );
         Ok(())
     }
 }

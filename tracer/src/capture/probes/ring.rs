@@ -115,7 +115,10 @@ impl Translator {
             Kind::TorchCopied => {
                 return self.torch_copied(records::TorchCopied::ref_from_bytes(record).ok()?);
             }
-            Kind::Adopted | Kind::Forked => {
+            kind @ (Kind::Adopted | Kind::Joined | Kind::Forked) => {
+                if kind == Kind::Joined {
+                    self.notifier.send(Notice::Joined(pid));
+                }
                 let started = records::Started::ref_from_bytes(record).ok()?;
                 ProcessChange::Started {
                     parent: started.parent_pid,

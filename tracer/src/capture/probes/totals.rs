@@ -23,6 +23,7 @@ pub struct KernelTotals {
     pub(super) lifecycle_programs: Vec<OwnedFd>,
     pub(super) last_resident: Option<Resident>,
     pub(super) last_lost: u64,
+    pub(super) skipped_runs: u64,
 }
 
 pub fn resident(gauge: PageGauge) -> Resident {
@@ -43,7 +44,7 @@ impl KernelTotals {
         if self.address_spaces.is_some() && self.last_resident.replace(resident) != Some(resident) {
             sink.submit(What::TreeResident(resident));
         }
-        self.report_lost(state.lost, sink);
+        self.report_lost(state.lost + self.skipped_runs, sink);
     }
 
     /// Processes that end send their own figures; this is for those that outlive the tracing.
@@ -52,7 +53,7 @@ impl KernelTotals {
         for (_, MapValue(space)) in self.address_spaces.iter().flat_map(HashMap::iter).flatten() {
             sink.process(space.pid as u32, ProcessChange::Resident(resident(space.resident)));
         }
-        self.report_lost(self.last_lost + self.skipped_runs(), sink);
+        self.read_skipped_runs(sink);
     }
 
     fn report_lost(&mut self, total: u64, sink: &Sink) {
@@ -63,11 +64,13 @@ impl KernelTotals {
     }
 
     /// The kernel skips a tracepoint program that is already running on the same CPU.
-    fn skipped_runs(&self) -> u64 {
+    pub fn read_skipped_runs(&mut self, sink: &Sink) {
         let skipped = |program: &OwnedFd| {
             let info = fs::read_to_string(format!("/proc/self/fdinfo/{}", program.as_raw_fd())).ok()?;
             info.lines().find_map(|line| line.strip_prefix("recursion_misses:")?.trim().parse::<u64>().ok())
         };
-        self.lifecycle_programs.iter().filter_map(skipped).sum()
+        let total = self.lifecycle_programs.iter().filter_map(skipped).sum();
+        let before = std::mem::replace(&mut self.skipped_runs, total);
+        self.report_lost(self.last_lost + total.saturating_sub(before), sink);
     }
 }

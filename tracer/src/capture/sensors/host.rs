@@ -57,3 +57,12 @@ pub fn torch_version(library: &Loaded) -> Option<String> {
         && version.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".+-_".contains(&byte));
     is_version.then(|| version.to_owned())
 }
+
+/// Our own CPU seconds, resident bytes and open descriptors.
+pub fn own_cost() -> (f64, u64, u64) {
+    let spent = rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime);
+    let resident_bytes =
+        super::processes::read_sizes(std::process::id(), "status", ["VmRSS"]).map_or(0, |[bytes]| bytes);
+    let descriptors = std::fs::read_dir("/proc/self/fd").map_or(0, |entries| entries.count() as u64);
+    (spent.tv_sec as f64 + spent.tv_nsec as f64 / 1e9, resident_bytes, descriptors)
+}

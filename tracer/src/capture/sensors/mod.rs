@@ -4,6 +4,7 @@ pub mod amd;
 pub mod cgroup;
 pub mod drivers;
 pub mod host;
+pub mod identity;
 pub mod intel;
 pub mod nvml;
 pub mod processes;

@@ -164,3 +164,11 @@ impl TreeScanner {
         }
     }
 }
+
+/// When the process started, on our clock, or a little before.
+pub fn started_ns(pid: Pid) -> Option<u64> {
+    let uptime = rustix::time::clock_gettime(rustix::time::ClockId::Boottime);
+    let age_ns = (uptime.tv_sec as u64 * 1_000_000_000 + uptime.tv_nsec as u64)
+        .saturating_sub(stat(pid)?.starttime * (1_000_000_000 / rustix::param::clock_ticks_per_second()));
+    Some(now_ns().saturating_sub(age_ns))
+}

@@ -98,6 +98,10 @@ impl GpuProcess {
         }
     }
 
+    pub fn is_missing_allocations(&self) -> bool {
+        self.sight == Sight::Late || self.doubt.as_ref().is_some_and(Doubt::is_partial)
+    }
+
     fn is_pooled(&self) -> bool {
         self.torch.coverage == Some(TorchCoverage::Pooled)
             && self.published_by_device.iter().any(|(_, share)| share.charged_peak_bytes > 0)

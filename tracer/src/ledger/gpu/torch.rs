@@ -6,14 +6,14 @@ use crate::{
         contexts::Place,
         devices::{DeviceId, Totals, UNKNOWN_DEVICE},
         fragmentation::History,
-        gauge::{Peak, Span},
-        scope::Usage,
+        gauge::Peak,
+        scope::{Gauges, Usage},
         timeline::Track,
     },
     model::{
         Ordinal,
         figure::Metric,
-        torch::{Consistency, DeviceCounters, Occasion, TorchCoverage, TorchReading},
+        torch::{Consistency, Counter, DeviceCounters, Occasion, TorchCoverage, TorchReading},
     },
 };
 
@@ -32,7 +32,9 @@ pub struct Allocator {
     /// What other libraries held when it was last read at rest.
     others_bytes: i64,
     pub is_stale: bool,
+    /// The last reading, whether or not its levels could be used.
     read_ns: u64,
+    read_counters: DeviceCounters,
 }
 
 impl Allocator {
@@ -91,6 +93,7 @@ impl GpuProcess {
         reading: &TorchReading,
         began_ns: u64,
         at_ns: u64,
+        own: &mut Gauges,
         totals: &mut Totals,
     ) -> Vec<(DeviceId, DeviceCounters)> {
         // An exiting process frees its allocators, and a later read may find anything there.
@@ -123,12 +126,24 @@ impl GpuProcess {
             allocator.history.is_paused = !totals.span.is_open();
             allocator.history.read(counters, new_peak_bytes, at_ns);
             // In a window, a peak counts if both of the readings that it lies between are inside.
-            if let Some(bytes) = new_peak_bytes
-                .filter(|_| totals.span != Span::ALWAYS && totals.span.holds(Some(last_read_ns)))
-            {
-                for scope in [&mut totals.devices[device].scope, &mut totals.tree] {
-                    scope.gauges[Metric::TorchAllocated].saw(Peak::new(bytes, at_ns));
-                }
+            let has_moved_peak = |now: Counter, before: Counter| {
+                Some(now.peak_bytes).filter(|&bytes| bytes != before.peak_bytes)
+            };
+            let new_peaks = [
+                (
+                    Metric::TorchAllocated,
+                    has_moved_peak(counters.allocated, allocator.read_counters.allocated),
+                ),
+                (Metric::TorchReserved, has_moved_peak(counters.reserved, allocator.read_counters.reserved)),
+            ];
+            allocator.read_counters = *counters;
+            let is_counted = totals.span.holds(Some(last_read_ns)) && !self.excluded.contains(&device);
+            for (metric, bytes) in new_peaks.into_iter().filter(|_| is_counted) {
+                let Some(bytes) = bytes else { continue };
+                totals
+                    .enclosing(own, device, metric)
+                    .into_iter()
+                    .for_each(|gauge| gauge.saw(Peak { bytes, at_ns: peak_at_ns }));
             }
             totals.timeline.spike(Track::Memory(Metric::TorchAllocated), new_peak_bytes.unwrap_or(0), at_ns);
             if counters.consistency != Consistency::Torn && is_current {
@@ -182,6 +197,7 @@ impl GpuProcess {
             others_bytes: 0,
             is_stale: true,
             read_ns: 0,
+            read_counters: DeviceCounters::default(),
         });
         // An allocator is placed through the accounts on its ordinal, so there must be one.
         self.account(Place::Untraced(ordinal), totals);

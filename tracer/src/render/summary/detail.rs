@@ -63,7 +63,6 @@ impl Summary<'_> {
     }
 
     fn sparklines(&self) -> Vec<Block> {
-        const BARS: [char; 9] = ['.', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
         let timeline = self.report.timeline.thinned(SPARKLINE_WIDTH);
         let lines = [Metric::TorchReserved, Metric::TorchAllocated]
             .map(|metric| Some((metric, timeline.bytes.get(&metric)?)));
@@ -79,10 +78,7 @@ impl Summary<'_> {
         let rows = lines.iter().flatten().map(|(metric, values)| {
             vec![
                 metric.name().to_owned(),
-                values
-                    .iter()
-                    .map(|bytes| BARS[(u128::from(*bytes) * 8).div_ceil((*top_bytes).max(1).into()) as usize])
-                    .collect(),
+                values.iter().map(|bytes| crate::render::spark(*bytes, *top_bytes)).collect(),
             ]
         });
         section(

@@ -17,6 +17,7 @@ impl Summary<'_> {
             (None, _) if !report.parts.is_empty() => format!("a job of {} parts", report.parts.len()),
             (None, cgroup) => format!("cgroup {}", cgroup.as_ref().map_or("", |cgroup| &cgroup.path)),
         };
+        let job = report.workload.as_ref().map_or(job, |workload| workload.label());
         let duration = time(report.seconds);
         let outcome = match report.exit_code {
             _ if report.cut_short => {

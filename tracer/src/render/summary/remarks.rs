@@ -54,11 +54,12 @@ impl Summary<'_> {
     }
 
     fn survivors(&self) -> Option<String> {
-        let running = self
-            .report
-            .processes
-            .iter()
-            .filter(|process| process.running && !self.report.attached && !self.report.cut_short);
+        let running = self.report.processes.iter().filter(|process| {
+            process.running
+                && !self.report.attached
+                && !self.report.cut_short
+                && self.report.workload.is_none()
+        });
         let names: Vec<_> =
             running.map(|process| format!("{} (pid {})", process_name(process), process.pid)).collect();
         (!names.is_empty()).then(|| format!("Still running, and no longer traced: {}.", list(names)))

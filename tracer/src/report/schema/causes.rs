@@ -52,7 +52,7 @@ pub struct FailedAllocation {
 }
 
 /// The first that fits.
-#[derive(Clone, Copy, Debug, Deserialize, Eq, JsonSchema, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Deserialize, Eq, JsonSchema, Ord, PartialEq, PartialOrd, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Cause {
     /// The job's own memory fraction.
@@ -67,6 +67,9 @@ pub enum Cause {
 }
 
 impl Cause {
+    pub const ALL: [Self; 5] =
+        [Self::Limit, Self::Neighbour, Self::Fragmentation, Self::Capacity, Self::Unknown];
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Limit => "limit",

@@ -41,6 +41,8 @@ pub struct Report {
     pub unix_seconds: f64,
     /// As the job's launcher numbers it.
     pub rank: Option<u32>,
+    /// For a job that the daemon found by itself.
+    pub workload: Option<crate::model::workload::Identity>,
     /// The recording stops before the run did.
     pub cut_short: bool,
     /// What the peaks were narrowed to, if anything.

@@ -1,0 +1,77 @@
+//! Tracing every GPU process of the host, sorted into workloads.
+
+use std::{sync::atomic::Ordering::Relaxed, time::Duration};
+
+use anyhow::Result;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use super::{Capture, Settings, clock::now_ns, sensors::identity, target::Target};
+use crate::fleet::{self, Keepsake, snapshot::Snapshot};
+
+/// The inspector comes round at least once an interval, unless something holds it.
+const STALL_NS: u64 = 60_000_000_000;
+
+pub struct HostSettings {
+    pub interval: Duration,
+    pub uses_probes: bool,
+    /// Every page fault on the host pays for this.
+    pub traces_faults: bool,
+    /// The span of each recent maximum.
+    pub window: Duration,
+    /// How long a finished workload is still shown.
+    pub linger: Duration,
+    pub keeps_history: bool,
+}
+
+impl Capture {
+    pub fn whole_host(settings: &HostSettings) -> Result<Self> {
+        // Each PyTorch process takes a descriptor or more for its probes.
+        let limit = getrlimit(Resource::Nofile);
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+        let fleet = fleet::Settings {
+            window_ns: settings.window.as_nanos() as u64,
+            linger_ns: settings.linger.as_nanos() as u64,
+            keeps_history: settings.keeps_history,
+            locate: identity::locate,
+            describe: identity::describe,
+        };
+        let mut capture = Self::prepare(
+            Target::Host,
+            &Settings {
+                interval: settings.interval,
+                uses_probes: settings.uses_probes,
+                skips_faults: !settings.traces_faults,
+                fleet: Some(fleet),
+                library_path: std::env::var_os("LD_LIBRARY_PATH"),
+                ..Settings::default()
+            },
+        )?;
+        capture.follow()?;
+        Ok(capture)
+    }
+
+    pub fn snapshot(&self) -> Snapshot {
+        self.sink.with_fleet(|fleet, host| fleet.snapshot(host)).unwrap_or_default()
+    }
+
+    /// To be called about once a second.
+    pub fn tick(&self) -> Vec<Keepsake> {
+        if let Some(totals) = &self.kernel_totals {
+            totals.lock().read_skipped_runs(&self.sink);
+        }
+        self.sink.with_fleet(|fleet, host| fleet.tick(host, now_ns())).unwrap_or_default()
+    }
+
+    pub fn close_workloads(&self) -> Vec<Keepsake> {
+        self.sink.with_fleet(|fleet, host| fleet.close(host)).unwrap_or_default()
+    }
+
+    pub fn probed_files(&self) -> u64 {
+        self.vitals.probed_files.load(Relaxed)
+    }
+
+    pub fn is_stalled(&self) -> bool {
+        now_ns().saturating_sub(self.vitals.inspected_ns.load(Relaxed))
+            > STALL_NS + self.interval.as_nanos() as u64
+    }
+}
