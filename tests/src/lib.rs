@@ -2,10 +2,15 @@
 //!
 //! Everything is built or fetched at first use into [`cache_directory`], which any user can read.
 
+mod browser;
 mod cache;
+mod debian;
 mod gpu;
+mod guest;
 mod interpreter;
 mod nvidia;
+mod other_vendors;
+mod perfetto;
 mod product;
 mod python;
 mod simulator;
@@ -14,10 +19,14 @@ mod tools;
 mod torch;
 mod workloads;
 
+pub use browser::ask_page;
 pub use cache::cache_directory;
 pub use gpu::Gpu;
+pub use guest::Guest;
 pub use interpreter::Interpreter;
 pub use nvidia::{RealDriver, RealRuntime};
+pub use other_vendors::build_other_vendors;
+pub use perfetto::read_perfetto_trace;
 pub use product::gputrace_binary;
 pub use simulator::Simulator;
 pub use tools::find_program;

@@ -8,6 +8,7 @@
 pub mod capture;
 pub mod cli;
 pub mod daemon;
+pub mod estimate;
 pub mod fleet;
 pub mod ledger;
 pub mod model;

@@ -4,6 +4,7 @@ use std::{ffi::OsString, path::PathBuf, time::Duration};
 
 use clap::{Args, Parser, Subcommand};
 
+use super::estimate::EstimateArguments;
 use crate::{
     daemon::history::DEFAULT_DIRECTORY,
     ledger::window::Window,
@@ -56,6 +57,8 @@ pub enum Verb {
     Top(TopArguments),
     /// Follow every GPU process of this host, and export its figures to Prometheus
     Daemon(DaemonArguments),
+    /// Say whether a model fits a device for inference, and the largest batch and context that do
+    Estimate(EstimateArguments),
     /// Say what works on this host, and how to fix the rest
     Doctor,
 }

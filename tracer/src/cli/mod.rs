@@ -5,6 +5,9 @@ mod attached;
 mod daemon;
 mod diff;
 mod doctor;
+mod estimate;
+#[cfg(test)]
+mod fuzz;
 mod load;
 mod output_file;
 mod outputs;
@@ -50,6 +53,7 @@ pub fn main() -> ExitCode {
         Some(Verb::Diff(options)) => diff::run(&options),
         Some(Verb::Daemon(options)) => daemon::run(&options),
         Some(Verb::Top(options)) => top::run(&options),
+        Some(Verb::Estimate(options)) => estimate::run(&options),
         Some(Verb::Doctor) => doctor::run(),
         None => trace::run(&arguments.trace),
     };

@@ -21,6 +21,8 @@ const SIZES_LISTED: usize = 8;
 
 /// The Python stack and the native one.
 type Stacks = (Caller, Option<StackId>);
+/// How many of each size.
+type Members = Vec<(u64, Tally)>;
 
 #[derive(Default)]
 pub struct AllHolders {
@@ -77,12 +79,12 @@ impl Figures<'_> {
     }
 
     fn group(&self, holdings: impl Iterator<Item = (Holding, Tally)>, metric: Metric) -> Vec<Holder> {
-        let mut groups = BTreeMap::<_, Vec<(u64, Tally)>>::new();
+        let mut groups = BTreeMap::<Stacks, Members>::new();
         for (Holding { origin, bytes }, tally) in holdings {
             let native = origin.native.and_then(|sample| self.0.unwound.get(&sample).copied());
             groups.entry((origin.caller, native)).or_default().push((bytes, tally));
         }
-        let describe = |((caller, native), members): (Stacks, Vec<(u64, Tally)>)| {
+        let describe = |((caller, native), members): (Stacks, Members)| {
             let mut counts = BTreeMap::<u64, u64>::new();
             members
                 .iter()

@@ -7,7 +7,10 @@ mod events;
 mod footprint;
 mod launch;
 mod neighbour;
+mod page;
+mod replay;
 mod rig;
+mod scale;
 mod statistics;
 mod step;
 
@@ -26,9 +29,12 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("step", step::run),
     ("detail", detail::run),
     ("events", events::run),
+    ("replay", replay::run),
+    ("page", page::run),
     ("neighbour", neighbour::run),
     ("launch", launch::run),
     ("footprint", footprint::run),
+    ("scale", scale::run),
 ];
 
 #[derive(clap::Args)]

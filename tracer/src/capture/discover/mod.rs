@@ -7,7 +7,7 @@ pub mod loads;
 pub mod mapping;
 pub mod search;
 
-use std::{collections::VecDeque, fs::File, os::unix::fs::MetadataExt, path::Path, sync::Arc};
+use std::{collections::VecDeque, fs::File, path::Path, sync::Arc};
 
 use anyhow::{Context, Result};
 use rustc_hash::FxHashMap;
@@ -22,7 +22,7 @@ use super::{
 };
 use crate::model::{Pid, event::Detail, host::Vendor};
 use library::Library;
-use mapping::{MappedFile, Mapping, open_regular};
+use mapping::{FileVersion, MappedFile, Mapping, open_regular};
 
 /// Past this many examined files, all are forgotten, and read again as they are met.
 const MAX_REMEMBERED_FILES: usize = 4096;
@@ -51,16 +51,8 @@ impl Loaded {
 /// When a file's probes were in place, or why they are not.
 pub type Probed = Result<u64, String>;
 
-/// Tells a file from a later one that has its inode number, whose code would lie elsewhere.
-type Stamp = (u64, i64, i64);
-
-fn stamp(file: &File) -> Option<Stamp> {
-    file.metadata().ok().map(|found| (found.size(), found.mtime(), found.mtime_nsec()))
-}
-
 struct ProbedFile {
     probed: Probed,
-    stamp: Option<Stamp>,
     is_driver: bool,
     links: Links,
     /// The latest processes that were seen to map it, and as what.
@@ -69,14 +61,18 @@ struct ProbedFile {
     seen_ns: Option<u64>,
 }
 
+struct Examined {
+    version: Option<FileVersion>,
+    library: Result<Arc<Library>, String>,
+}
+
 pub struct Discovery {
     /// None where nothing may be probed.
     attacher: Option<Attacher>,
     /// Whether the GPU libraries, which need return probes, may be.
     probes_allocators: bool,
-    examined: FxHashMap<MappedFile, (Option<Stamp>, Result<Arc<Library>, String>)>,
-    /// By device and inode.
-    probed_files: FxHashMap<(u64, u64), ProbedFile>,
+    examined: FxHashMap<MappedFile, Examined>,
+    probed_files: FxHashMap<FileVersion, ProbedFile>,
     attachments: u16,
     detail: Detail,
     /// Each process's own probes, and the files that they are on.
@@ -101,17 +97,22 @@ impl Discovery {
             self.examined.clear();
         }
         let path = mapping.file.path.display();
+        // Once its process has gone a file may be out of reach, and what was last read of it stands.
         if let Some(file) = mapping.open()
-            && self.examined.get(&mapping.file).is_none_or(|(known, _)| *known != stamp(&file))
+            && let version = FileVersion::of(&file)
+            && self.examined.get(&mapping.file).is_none_or(|known| known.version != version)
         {
             let library = Library::read(&file, &self.detail)
                 .map(Arc::new)
                 .map_err(|error| format!("{path} could not be read: {error}"));
-            self.examined.insert(mapping.file.clone(), (stamp(&file), library));
+            self.examined.insert(mapping.file.clone(), Examined { version, library });
         }
-        let (_, library) =
-            self.examined.get(&mapping.file).ok_or_else(|| format!("{path} could not be opened"))?;
-        Ok(Loaded { library: library.clone()?, mapping })
+        let known = self.examined.get(&mapping.file).ok_or_else(|| format!("{path} could not be opened"))?;
+        let library = known.library.clone()?;
+        if library.layer.is_none() && Layer::named(&mapping.file.path).is_some() {
+            return Err(format!("{path} could not be probed: its symbol table lists no allocator"));
+        }
+        Ok(Loaded { library, mapping })
     }
 
     /// Everything that a process has loaded and that can be read, lowest address first.
@@ -233,10 +234,10 @@ impl Discovery {
         mapping: Option<&Mapping>,
     ) -> Probed {
         let identity =
-            file.metadata().map(|found| (found.dev(), found.ino())).map_err(|error| error.to_string())?;
-        if self.probed_files.get(&identity).is_none_or(|known| known.stamp != stamp(file)) {
-            // It was overwritten in place, and the old probes may now be inside instructions.
-            self.probed_files.remove(&identity);
+            FileVersion::of(file).ok_or_else(|| format!("{} could not be read", path.display()))?;
+        if !self.probed_files.contains_key(&identity) {
+            // If it was overwritten in place, the old probes may now be inside instructions.
+            self.probed_files.retain(|known, _| !known.is_same_inode(&identity));
             let (probed, links) = match self.attach(file, library) {
                 Ok(links) => (Ok(now_ns()), links),
                 Err(error) => {
@@ -246,17 +247,8 @@ impl Discovery {
             log::debug!("probing {}: {probed:?}", path.display());
             let is_driver = probed.is_ok() && library.layer == Some(Layer::Driver);
             let seen_ns = mapping.map(|_| now_ns());
-            self.probed_files.insert(
-                identity,
-                ProbedFile {
-                    probed,
-                    stamp: stamp(file),
-                    is_driver,
-                    links,
-                    mappers: VecDeque::new(),
-                    seen_ns,
-                },
-            );
+            self.probed_files
+                .insert(identity, ProbedFile { probed, is_driver, links, mappers: VecDeque::new(), seen_ns });
         }
         let known = self.probed_files.get_mut(&identity).ok_or("it has gone")?;
         mapping.into_iter().for_each(|mapping| known.note(mapping));

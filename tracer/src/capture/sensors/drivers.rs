@@ -55,8 +55,11 @@ enum Request {
     Poll(mpsc::Sender<()>),
 }
 
+/// Set once the driver has listed them.
+type Listed = Arc<OnceLock<Vec<Device>>>;
+
 #[derive(Clone)]
-pub struct Drivers(Vec<(Vendor, mpsc::Sender<Request>, Arc<OnceLock<Vec<Device>>>)>);
+pub struct Drivers(Vec<(Vendor, mpsc::Sender<Request>, Listed)>);
 
 impl Drivers {
     pub fn start(sink: &Arc<Sink>, interval: Duration) -> Result<Self> {
