@@ -23,6 +23,7 @@ use crate::{
         config::{Config, Overrides},
         weights::{Folder, STANDARD},
     },
+    ledger::window::Window,
     model::units::{Unit, parse_size},
     render::PlainFormat,
     report::schema::Report,
