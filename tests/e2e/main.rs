@@ -15,6 +15,7 @@ mod estimate;
 mod failures;
 mod findings;
 mod fixtures;
+mod fleet_host;
 mod formats;
 mod fragmentation;
 mod gate;
