@@ -63,6 +63,8 @@ fn bpf<T>(command: bpf_cmd, request: &T) -> io::Result<OwnedFd> {
 pub struct MultiPrograms {
     /// Relocated onto the maps that aya made.
     object: Object,
+    /// The instructions name these by number, and are loaded long after another owner may have gone.
+    _maps: Vec<OwnedFd>,
     loaded: HashMap<String, OwnedFd>,
     /// Before Linux 6.10 a link's pid filter could pass over the process's other threads.
     pub filters_whole_processes: bool,
@@ -73,7 +75,7 @@ impl MultiPrograms {
     pub fn new(bytes: &[u8], ebpf: &Ebpf, known_good: &str) -> Result<Option<Self>> {
         let mut object = Object::parse(bytes)?;
         let maps = std::mem::take(&mut object.maps);
-        let mut descriptors = Vec::new();
+        let (mut descriptors, mut held) = (Vec::new(), Vec::new());
         for (name, definition) in &maps {
             let Some(
                 Map::Array(map)
@@ -85,13 +87,16 @@ impl MultiPrograms {
             else {
                 anyhow::bail!("map {name} is of a kind that cannot be shared");
             };
-            descriptors.push((name.as_str(), map.fd().as_fd().as_raw_fd(), definition));
+            let descriptor = map.fd().as_fd().try_clone_to_owned()?;
+            descriptors.push((name.as_str(), descriptor.as_raw_fd(), definition));
+            held.push(descriptor);
         }
         let sections: HashSet<_> = object.functions.keys().map(|(section, _)| *section).collect();
         object.relocate_maps(descriptors.into_iter(), &sections)?;
         object.relocate_calls(&sections)?;
 
-        let mut programs = Self { object, loaded: HashMap::new(), filters_whole_processes: false };
+        let mut programs =
+            Self { object, _maps: held, loaded: HashMap::new(), filters_whole_processes: false };
         let mut refusal = |pid| {
             programs
                 .attach(known_good, c"/", &[(0, 0)], pid)
