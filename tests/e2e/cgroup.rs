@@ -44,6 +44,13 @@ impl Cgroup {
         Self::beneath(&self.directory, self.is_first_version)
     }
 
+    /// A child with a name such as a scheduler or a container engine would give it.
+    pub fn named(&self, name: &str) -> Result<Self> {
+        let directory = self.directory.join(name);
+        fs::create_dir(&directory)?;
+        Ok(Self { directory, is_first_version: self.is_first_version })
+    }
+
     fn beneath(parent: &Path, is_first_version: bool) -> Result<Self> {
         let directory = tempfile::Builder::new().prefix("gputrace-test-").tempdir_in(parent)?.keep();
         let cgroup = Self { directory, is_first_version };

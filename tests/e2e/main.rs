@@ -6,6 +6,9 @@ mod amd;
 mod cgroup;
 mod chosen_devices;
 mod containers;
+mod daemon;
+mod daemon_groups;
+mod daemon_safety;
 mod damage;
 mod degraded;
 mod devices;
@@ -20,6 +23,7 @@ mod formats;
 mod fragmentation;
 mod gate;
 mod harness;
+mod history;
 mod holders;
 mod hosts;
 mod intel;
@@ -31,9 +35,11 @@ mod nvml;
 mod nvml_versions;
 mod outputs;
 mod overlays;
+mod packages;
 mod page;
 mod phases;
 mod process;
+mod prometheus;
 mod python_stacks;
 mod random_calls;
 mod random_job;
@@ -44,6 +50,7 @@ mod safety;
 mod shared_pages;
 mod simulator;
 mod sudo;
+mod top;
 mod torch;
 mod tree;
 mod verbs;
@@ -95,6 +102,13 @@ fn main() -> ExitCode {
         hosts::trials(),
         formats::trials(),
         estimate::trials(),
+        prometheus::trials(),
+        packages::trials(),
+        daemon::trials(),
+        daemon_groups::trials(),
+        daemon_safety::trials(),
+        history::trials(),
+        top::trials(),
         safety::trials(),
         sudo::trials(),
     ];

@@ -80,8 +80,9 @@ fn membership(path: &str) -> Option<Membership<'_>> {
     // Whoever is given a subtree names what is beneath it, so only its top can be believed.
     let is_users_own = parts.iter().any(|part| part.starts_with("user@"));
     let container = parts.iter().find_map(|part| Some((*part, container_id(part)?)));
-    let pod =
-        parts.iter().find_map(|part| pod_uid(part)).filter(|_| path.contains("kubepods") && !is_users_own);
+    // From a pod's own cgroup namespace, the ancestors that it shares with another are only `..`.
+    let is_kubelets = path.contains("kubepods") || path.starts_with("/../");
+    let pod = parts.iter().find_map(|part| pod_uid(part)).filter(|_| is_kubelets && !is_users_own);
     let job =
         parts.iter().skip_while(|part| !part.starts_with("slurm")).find_map(|part| part.strip_prefix("job_"));
     match (pod, job.filter(|job| job.parse::<u64>().is_ok() && !is_users_own), container) {
@@ -174,6 +175,7 @@ mod tests {
             (format!("/kubepods/burstable/pod{uid}/{id}"), pod()),
             (format!("/kubepods.slice/kubepods-burstable.slice/{slice}/cri-containerd-{id}.scope"), pod()),
             (format!("/../../{slice}/crio-{id}.scope/container"), pod()),
+            (format!("/../../pod{uid}/{id}"), pod()),
             (format!("/docker/{id}"), Some(Membership::Container(Kind::Docker, &id))),
             (format!("/system.slice/docker-{id}.scope"), Some(Membership::Container(Kind::Docker, &id))),
             (
