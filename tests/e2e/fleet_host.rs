@@ -42,7 +42,8 @@ impl FleetHost {
             .map(|(option, file)| format!("--{option}=/proc/{}/ns/{file}", self.init.pid()).into());
         let mut words: Job = vec!["nsenter".into()];
         words.extend(namespaces);
-        words.extend(["env".into(), "-C".into(), self.machine.scratch.path().into()]);
+        words.extend(["sh", "-c", r#"cd "$0" && exec "$@""#].map(Into::into));
+        words.push(self.machine.scratch.path().into());
         words.extend(job.iter().cloned());
         words
     }

@@ -27,13 +27,13 @@ pub fn trials() -> Vec<Trial> {
 }
 
 /// A machine with its own copy of the driver, which no other test's gputrace has probed.
-struct Isolated {
-    machine: Machine,
-    driver: PathBuf,
+pub struct Isolated {
+    pub machine: Machine,
+    pub driver: PathBuf,
 }
 
 impl Isolated {
-    fn new() -> Result<Self> {
+    pub fn new() -> Result<Self> {
         let machine = Machine::new()?;
         let driver = machine.copy_in(&machine.simulator.library("libcuda.so.1"), "libcuda.so.1")?;
         let directories = [machine.scratch.path(), &machine.simulator.nvml_directory];
@@ -56,7 +56,7 @@ impl Isolated {
 }
 
 /// Whether the library's code in the process differs from the file, as a uprobe makes it.
-fn is_patched(pid: u64, library: &Path) -> Result<bool> {
+pub fn is_patched(pid: u64, library: &Path) -> Result<bool> {
     let maps = fs::read_to_string(format!("/proc/{pid}/maps"))?;
     let mapping = maps
         .lines()

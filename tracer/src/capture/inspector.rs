@@ -189,6 +189,10 @@ impl Inspector {
                 wait = wait.min(LOADING_INTERVAL);
             }
             self.wait(wait);
+            // A process that still runs such a file needs new probes.
+            if self.discovery.remove_overwritten() {
+                self.sink.live_pids().into_iter().for_each(|pid| self.rescan(pid));
+            }
             let heard = self.loads.as_mut().map(Loads::take).unwrap_or_default();
             // This also brings in the notices of every exec that came before those loads.
             let (own, others): (Vec<_>, Vec<_>) = self.sink.read(|ledger| {
@@ -262,7 +266,10 @@ impl Inspector {
             });
             if is_host {
                 let before_ns = now_ns().saturating_sub(UNUSED_INTERVAL.as_nanos() as u64);
-                unused.run_if_due(|| self.discovery.remove_unused(before_ns, &self.sink.live_pids()));
+                unused.run_if_due(|| {
+                    self.discovery.remove_unused(before_ns, &self.sink.live_pids());
+                    super::release_free_memory();
+                });
             } else {
                 blocks.run_if_due(|| self.torch.read_free_blocks(None, &self.sink));
             }
@@ -279,7 +286,12 @@ impl Inspector {
     }
 
     fn wait(&self, timeout: Duration) {
-        let descriptors = self.loads.iter().flat_map(Loads::descriptors).chain([self.notices.bell()]);
+        let descriptors = self
+            .loads
+            .iter()
+            .flat_map(Loads::descriptors)
+            .chain([self.notices.bell()])
+            .chain(self.discovery.write_bell());
         let mut descriptors: Vec<_> =
             descriptors.map(|descriptor| PollFd::from_borrowed_fd(descriptor, PollFlags::IN)).collect();
         let _ = poll(&mut descriptors, timeout.try_into().ok().as_ref());

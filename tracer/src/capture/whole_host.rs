@@ -63,7 +63,7 @@ impl Capture {
     }
 
     pub fn close_workloads(&self) -> Vec<Keepsake> {
-        self.sink.with_fleet(|fleet, host| fleet.close(host)).unwrap_or_default()
+        self.sink.with_fleet(|fleet, _| fleet.close()).unwrap_or_default()
     }
 
     pub fn probed_files(&self) -> u64 {

@@ -20,9 +20,8 @@ use crate::{
         workload::{Identity, Kind},
     },
 };
-use snapshot::WorkloadView;
 pub use workload::Keepsake;
-use workload::Workload;
+use workload::{Finished, Workload};
 
 /// Past this many at once, further workloads share one, so that the series stay bounded.
 const MAX_LIVE: usize = 1024;
@@ -55,8 +54,7 @@ pub struct Fleet {
     next_serial: u64,
     /// What every new ledger must be told of the host: its sources and its devices.
     preamble: Vec<What>,
-    /// With the time at which each finished.
-    finished: VecDeque<(u64, WorkloadView)>,
+    finished: VecDeque<Finished>,
 }
 
 impl Fleet {
@@ -146,19 +144,13 @@ impl Fleet {
         let over: Vec<_> = self.workloads.extract_if(.., |_, workload| workload.is_over(now_ns)).collect();
         for (_, workload) in over {
             self.serials.remove(&workload.key);
-            self.finished.push_back((now_ns, workload.finish(host, &mut keepsakes)));
+            self.finished.push_back(workload.finish(now_ns, &mut keepsakes));
         }
         let Settings { linger_ns, window_ns, .. } = self.settings;
         let excess = self.finished.len().saturating_sub(MAX_FINISHED);
         self.finished.drain(..excess);
-        self.finished.retain(|(finished_ns, _)| now_ns - finished_ns < linger_ns);
-        for (_, view) in self.finished.iter_mut().filter(|(finished_ns, _)| now_ns - finished_ns >= window_ns)
-        {
-            view.gpus
-                .iter_mut()
-                .flat_map(|gpu| gpu.levels.values_mut())
-                .for_each(|level| level.recent_bytes = 0);
-        }
+        self.finished.retain(|finished| now_ns - finished.at_ns < linger_ns);
+        self.finished.iter_mut().for_each(|finished| finished.tick(now_ns, window_ns));
         self.members.retain(|pid, serial| {
             self.workloads.contains_key(serial) && host.tree.had(*pid, now_ns.saturating_sub(1_000_000_000))
         });
@@ -166,11 +158,13 @@ impl Fleet {
     }
 
     /// Ends every workload where it stands, as tracing stops.
-    pub fn close(&mut self, host: &Ledger) -> Vec<Keepsake> {
+    pub fn close(&mut self) -> Vec<Keepsake> {
         let mut keepsakes = Vec::new();
-        std::mem::take(&mut self.workloads)
-            .into_values()
-            .for_each(|workload| drop(workload.finish(host, &mut keepsakes)));
+        std::mem::take(&mut self.workloads).into_values().for_each(|mut workload| {
+            // The rest of a job that still runs is missing from its summary.
+            workload.ledger.has_ended = workload.ledger.tree.live.is_empty();
+            workload.summarise(&mut keepsakes);
+        });
         self.serials.clear();
         keepsakes
     }
@@ -187,7 +181,7 @@ impl Fleet {
         }
         let identity = (self.settings.describe)(identity);
         // Two series must not have the same labels.
-        self.finished.retain(|(_, view)| *view.identity != identity);
+        self.finished.retain(|finished| *finished.view.identity != identity);
         self.next_serial += 1;
         self.serials.insert(key.clone(), self.next_serial);
         let mut workload = Workload::begin(key, identity, pid, host, self.settings.keeps_history, at_ns);

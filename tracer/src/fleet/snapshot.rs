@@ -7,12 +7,15 @@ use crate::{
     ledger::{Ledger, SourceState, devices::DeviceAccount, gauge::Gauge},
     model::{
         Pid,
-        figure::Metric,
+        figure::{Metric, Quality},
         host::{Device, DeviceMemory, Source, Vendor},
         units::seconds,
         workload::Identity,
     },
-    report::schema::Cause,
+    report::{
+        figures::{Figures, Subject},
+        schema::Cause,
+    },
 };
 
 pub const PER_DEVICE: [Metric; 4] =
@@ -40,7 +43,7 @@ pub struct DeviceView {
 pub struct WorkloadView {
     pub identity: Arc<Identity>,
     pub is_finished: bool,
-    /// Its peaks may be too low: it was found running, or events were lost.
+    /// Its peaks may be too low: one of them is `partial`.
     pub is_partial: bool,
     pub started_unix_seconds: f64,
     pub gpus: Vec<GpuView>,
@@ -66,6 +69,8 @@ pub struct Level {
     pub peak_bytes: u64,
     /// The maximum over the sliding window.
     pub recent_bytes: u64,
+    /// The peak's, as a report would give it now.
+    pub quality: Quality,
 }
 
 #[derive(Clone, Debug)]
@@ -77,12 +82,15 @@ pub struct ProcessView {
     pub levels: BTreeMap<Metric, Level>,
 }
 
-fn level(gauge: &Gauge) -> Level {
-    Level {
+/// None if the figure is unavailable.
+fn level(ledger: &Ledger, subject: Subject, metric: Metric, gauge: &Gauge) -> Option<Level> {
+    let peak = Figures(ledger).peak(subject, metric, gauge);
+    Some(Level {
         bytes: gauge.bytes.unwrap_or(0),
-        peak_bytes: gauge.peak_bytes(),
+        peak_bytes: peak.bytes?,
         recent_bytes: gauge.recent_bytes(),
-    }
+        quality: peak.quality,
+    })
 }
 
 impl Fleet {
@@ -96,8 +104,8 @@ impl Fleet {
                 utilisation_percent: account.utilisation.last_percent,
             })
         };
-        let live = self.workloads.values().map(|workload| workload.view(host));
-        let all = live.chain(self.finished.iter().map(|(_, view)| view.clone()));
+        let live = self.workloads.values().map(Workload::view);
+        let all = live.chain(self.finished.iter().map(|finished| finished.view.clone()));
         Snapshot {
             devices: host.totals.devices.iter().filter_map(device).collect(),
             workloads: all.filter(|view| !view.gpus.is_empty() || !view.failures.is_empty()).collect(),
@@ -109,44 +117,33 @@ impl Fleet {
 }
 
 impl Workload {
-    pub(super) fn view(&self, host: &Ledger) -> WorkloadView {
+    pub(super) fn view(&self) -> WorkloadView {
         let ledger = &self.ledger;
-        let is_known = |metric: Metric, gauge: &Gauge| match metric {
-            Metric::GpuAllocations => host.is_active(Source::AllocatorProbes),
-            Metric::GpuProcess => Vendor::ALL.iter().any(|vendor| host.is_active(vendor.source())),
-            Metric::TorchReserved if ledger.has_pooled_torch => false,
-            _ => gauge.peak_bytes() > 0,
-        };
+        let (totals, live) = ledger.concluded_live();
         let gpu = |(id, device): (usize, &DeviceAccount)| {
             let levels = PER_DEVICE.into_iter().enumerate().filter_map(|(position, metric)| {
-                let gauge = Some(&device.scope.gauges[metric]).filter(|gauge| is_known(metric, gauge))?;
+                let level = level(ledger, Subject::Device, metric, &device.scope.gauges[metric])?;
                 let earlier_bytes = self
                     .maxima
                     .get(id)
                     .and_then(|maxima| maxima[position].front())
                     .map_or(0, |(_, bytes)| *bytes);
-                Some((
-                    metric,
-                    Level { recent_bytes: gauge.recent_bytes().max(earlier_bytes), ..level(gauge) },
-                ))
+                Some((metric, Level { recent_bytes: level.recent_bytes.max(earlier_bytes), ..level }))
             });
             // Memory is on no known device only for the moment that it takes to find out.
             let is_used = if device.uuid.is_some() {
                 device.scope.was_used()
             } else {
-                ledger.totals.has_unplaced_memory || device.scope.usage.footprint_bytes > 0
+                totals.has_unplaced_memory || device.scope.usage.footprint_bytes > 0
             };
             let index = device.listing.as_ref().and_then(|(_, listed)| listed.index);
             is_used.then(|| GpuView { uuid: device.uuid.clone(), index, levels: levels.collect() })
         };
-        let mut live: Vec<_> = ledger.tree.live.values().map(|live| &live.process).collect();
-        live.sort_by_key(|process| process.serial);
+        let gpus: Vec<_> = totals.devices.iter().enumerate().filter_map(gpu).collect();
         let processes = live.into_iter().map(|process| {
-            let known = PER_DEVICE
-                .into_iter()
-                .chain([Metric::HostRss])
-                .filter(|&metric| is_known(metric, &process.gauges[metric]));
-            let levels = known.map(|metric| (metric, level(&process.gauges[metric]))).collect();
+            let known =
+                |metric| Some((metric, level(ledger, Subject::Process, metric, &process.gauges[metric])?));
+            let levels = PER_DEVICE.into_iter().chain([Metric::HostRss]).filter_map(known).collect();
             ProcessView {
                 pid: process.pid,
                 name: process.program.name.clone(),
@@ -154,16 +151,20 @@ impl Workload {
                 levels,
             }
         });
-        let host_rss = &ledger.totals.tree.gauges[Metric::HostRss];
+        let host_rss = level(ledger, Subject::Tree, Metric::HostRss, &totals.tree.gauges[Metric::HostRss]);
         WorkloadView {
             identity: self.identity.clone(),
             is_finished: false,
-            is_partial: ledger.is_missing_allocations(),
+            is_partial: gpus
+                .iter()
+                .flat_map(|gpu| gpu.levels.values())
+                .any(|level| level.quality == Quality::Partial)
+                || ledger.is_missing_allocations(),
             started_unix_seconds: ledger.run.as_ref().map_or(0.0, |run| seconds(run.began_unix_ns)),
-            gpus: ledger.totals.devices.iter().enumerate().filter_map(gpu).collect(),
-            host_rss: host_rss.peak.map(|_| Level {
-                bytes: if ledger.tree.live.is_empty() { 0 } else { level(host_rss).bytes },
-                ..level(host_rss)
+            gpus,
+            host_rss: host_rss.map(|level| Level {
+                bytes: if ledger.tree.live.is_empty() { 0 } else { level.bytes },
+                ..level
             }),
             failures: self.failures.clone(),
             oom_kills: self.oom_kills,

@@ -34,12 +34,37 @@ pub enum Keepsake {
     Recording(Arc<Identity>, Vec<Event>),
 }
 
+/// For each metric of one device, the maxima that may yet be the window's, with their times:
+/// falling, oldest first.
+type Maxima = [VecDeque<(u64, u64)>; PER_DEVICE.len()];
+
+/// What is still shown of a workload that has ended.
+pub struct Finished {
+    pub at_ns: u64,
+    pub view: WorkloadView,
+    /// By the device's UUID.
+    maxima: BTreeMap<Option<String>, Maxima>,
+}
+
+impl Finished {
+    pub fn tick(&mut self, now_ns: u64, window_ns: u64) {
+        for gpu in &mut self.view.gpus {
+            for (metric, maxima) in PER_DEVICE.iter().zip(self.maxima.get(&gpu.uuid).into_iter().flatten()) {
+                let highest = maxima.iter().find(|(at_ns, _)| now_ns - at_ns < window_ns);
+                gpu.levels
+                    .entry(*metric)
+                    .and_modify(|level| level.recent_bytes = highest.map_or(0, |(_, bytes)| *bytes));
+            }
+        }
+    }
+}
+
 pub struct Workload {
     pub key: Key,
     pub identity: Arc<Identity>,
     pub ledger: Ledger,
-    /// For each device and metric, the maxima that may yet be the window's: falling, oldest first.
-    pub maxima: Vec<[VecDeque<(u64, u64)>; PER_DEVICE.len()]>,
+    /// For each device.
+    pub maxima: Vec<Maxima>,
     pub failures: BTreeMap<Cause, u64>,
     pub oom_kills: u64,
     /// None unless history is kept.
@@ -78,6 +103,8 @@ impl Workload {
             recorded_ns: None,
             emptied_ns: None,
         };
+        // It is read as it stands, and is never a recording that was cut short.
+        workload.ledger.has_ended = true;
         workload.apply(What::Began(Box::new(run)), at_ns);
         workload
     }
@@ -135,7 +162,15 @@ impl Workload {
         self.emptied_ns.is_some_and(|emptied_ns| now_ns.saturating_sub(emptied_ns) >= AFTERMATH_NS)
     }
 
-    pub fn finish(mut self, host: &Ledger, keepsakes: &mut Vec<Keepsake>) -> WorkloadView {
+    pub fn finish(mut self, now_ns: u64, keepsakes: &mut Vec<Keepsake>) -> Finished {
+        self.summarise(keepsakes);
+        let view = WorkloadView { is_finished: true, processes: Vec::new(), ..self.view() };
+        let uuids = self.ledger.totals.devices.into_iter().map(|device| device.uuid);
+        let maxima = uuids.zip(self.maxima).filter(|(uuid, _)| view.gpus.iter().any(|gpu| gpu.uuid == *uuid));
+        Finished { at_ns: now_ns, maxima: maxima.collect(), view }
+    }
+
+    pub fn summarise(&mut self, keepsakes: &mut Vec<Keepsake>) {
         if self.failed_ns.is_some() {
             // The last failure is the one that it died of.
             self.recorded_ns = None;
@@ -143,23 +178,17 @@ impl Workload {
         }
         // Not every process that opens a GPU library goes on to use a GPU.
         if self.journal.is_some() && (self.ledger.totals.tree.was_used() || !self.failures.is_empty()) {
-            let mut report = self.report();
+            let mut report = Report::new(&self.ledger);
             report.seconds = self.emptied_ns.map_or(report.seconds, |at_ns| {
                 crate::model::units::seconds(at_ns.saturating_sub(self.ledger.began_ns))
             });
             keepsakes.push(Keepsake::Summary(self.identity.clone(), Box::new(report)));
         }
-        WorkloadView { is_finished: true, processes: Vec::new(), ..self.view(host) }
-    }
-
-    fn report(&mut self) -> Report {
-        self.ledger.has_ended = true;
-        Report::new(&self.ledger)
     }
 
     fn review_failures(&mut self, now_ns: u64, keepsakes: &mut Vec<Keepsake>) {
         self.failed_ns = None;
-        let report = self.report();
+        let report = Report::new(&self.ledger);
         let mut counts = BTreeMap::<Cause, u64>::new();
         for failed in report.failed_allocations.iter().filter(|failed| failed.out_of_memory) {
             *counts.entry(failed.cause).or_default() += failed.count;

@@ -81,8 +81,6 @@ pub struct Ledger {
     pub outsiders: Outsiders,
     pub phases: Phases,
     pub has_traced_tensors: bool,
-    /// Some process's PyTorch uses `backend:cudaMallocAsync`.
-    pub has_pooled_torch: bool,
     pub stacks: FxHashMap<StackId, Stack>,
     pub unwound: FxHashMap<SampleId, StackId>,
     /// Why some of what was asked for is missing.
@@ -230,10 +228,18 @@ impl Ledger {
 
     /// The totals and every process in order of starting, as they would stand if all ended now.
     pub fn concluded(&self) -> (Totals, Vec<Process>) {
+        let (totals, mut processes) = self.concluded_live();
+        processes.extend(self.tree.ended.iter().cloned());
+        processes.sort_by_key(|process| process.serial);
+        (totals, processes)
+    }
+
+    /// The same, without the processes that have ended.
+    pub fn concluded_live(&self) -> (Totals, Vec<Process>) {
         let mut totals = self.totals.clone();
         let mut live: Vec<_> = self.tree.live.values().collect();
         live.sort_by_key(|live| live.process.serial);
-        let mut processes = self.tree.ended.clone();
+        let mut processes = Vec::new();
         for live in live {
             let mut process = live.process.clone();
             for gpu in &live.gpus {
@@ -241,7 +247,6 @@ impl Ledger {
             }
             processes.push(process);
         }
-        processes.sort_by_key(|process| process.serial);
         (totals, processes)
     }
 

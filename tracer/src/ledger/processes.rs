@@ -92,7 +92,6 @@ impl Ledger {
                 true
             }),
             ProcessChange::Torch(vendor, coverage) => {
-                self.has_pooled_torch |= coverage == TorchCoverage::Pooled;
                 self.tree.live.get_mut(&pid).into_iter().for_each(|live| live.torch_vendor = vendor);
                 self.with_torch(pid, |gpu, _, _| {
                     gpu.cover_torch(coverage);

@@ -1,10 +1,16 @@
 //! The fleet in Prometheus's text format.
 
-use std::fmt::{Display, Write};
+use std::{
+    collections::HashSet,
+    fmt::{Display, Write},
+};
 
 use crate::{
     fleet::snapshot::{Level, PER_DEVICE, Snapshot, WorkloadView},
-    model::{figure::Metric, host::DeviceMemory},
+    model::{
+        figure::Metric,
+        host::{DeviceMemory, Source},
+    },
     report::schema::Cause,
 };
 
@@ -66,14 +72,14 @@ fn meaning(metric: Metric) -> &'static str {
 
 pub fn render(snapshot: &Snapshot, health: &Health) -> String {
     let mut page = Page(String::new());
-    workloads(&mut page, &snapshot.workloads);
+    workloads(&mut page, snapshot);
     devices(&mut page, snapshot);
     own_state(&mut page, snapshot, health);
     page.0
 }
 
-fn workloads(page: &mut Page, workloads: &[WorkloadView]) {
-    let labelled = workloads.iter().map(|workload| {
+fn workloads(page: &mut Page, snapshot: &Snapshot) {
+    let labelled = snapshot.workloads.iter().map(|workload| {
         let identity = &workload.identity;
         let fixed = [("kind", Some(identity.kind.name())), ("workload", Some(&*identity.id))];
         let names = [
@@ -84,7 +90,9 @@ fn workloads(page: &mut Page, workloads: &[WorkloadView]) {
         ];
         (labels(fixed.into_iter().chain(names.map(|(name, value)| (name, value.as_deref())))), workload)
     });
-    let labelled: Vec<_> = labelled.collect();
+    // Names that differ only in what is cut or escaped must not repeat a series.
+    let mut seen = HashSet::new();
+    let labelled: Vec<_> = labelled.filter(|(labels, _)| seen.insert(labels.clone())).collect();
     let gpus = labelled.iter().flat_map(|(own, workload)| {
         workload
             .gpus
@@ -108,6 +116,16 @@ fn workloads(page: &mut Page, workloads: &[WorkloadView]) {
             series,
         );
     }
+    let qualities = gpus.iter().flat_map(|(labels, gpu)| {
+        gpu.levels.iter().map(move |(metric, level)| {
+            (format!("{labels},metric=\"{}\",quality=\"{}\"", metric.name(), level.quality.name()), 1)
+        })
+    });
+    page.family(
+        "gputrace_quality_info",
+        "How far a metric can be trusted: exact, approximate, sampled or partial.",
+        qualities,
+    );
     for (suffix, when, read) in &forms[..2] {
         let series = labelled
             .iter()
@@ -118,8 +136,13 @@ fn workloads(page: &mut Page, workloads: &[WorkloadView]) {
             series,
         );
     }
+    // Only probes see failures and kills, and without them zero would be a guess.
+    let seen_by = |source| {
+        let is_working = snapshot.sources.get(&source).is_some_and(|state| state.is_working);
+        labelled.iter().filter(move |_| is_working)
+    };
     // Every cause starts at zero, or `increase` would miss a workload's first failure.
-    let failures = labelled.iter().flat_map(|(labels, workload)| {
+    let failures = seen_by(Source::AllocatorProbes).flat_map(|(labels, workload)| {
         Cause::ALL.map(|cause| {
             (
                 format!("{labels},cause=\"{}\"", cause.name()),
@@ -134,7 +157,7 @@ fn workloads(page: &mut Page, workloads: &[WorkloadView]) {
     page.family(
         "gputrace_oom_kills_total",
         "Processes that the kernel killed for want of host memory.",
-        each(|workload| workload.oom_kills as f64),
+        seen_by(Source::ProcessProbes).map(|(labels, workload)| (labels, workload.oom_kills)),
     );
     page.family(
         "gputrace_workload_running",
@@ -143,7 +166,7 @@ fn workloads(page: &mut Page, workloads: &[WorkloadView]) {
     );
     page.family(
         "gputrace_workload_partial",
-        "1 if its peaks may be too low: it was found running, or events were lost.",
+        "1 if something is known to be missing from a peak, as when it was found running.",
         each(|workload| workload.is_partial.into()),
     );
     page.family(

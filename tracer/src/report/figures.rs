@@ -49,7 +49,7 @@ impl Figures<'_> {
         seconds(at_ns.saturating_sub(self.0.began_ns))
     }
 
-    fn peak(&self, subject: Subject, metric: Metric, gauge: &Gauge) -> Figure {
+    pub fn peak(&self, subject: Subject, metric: Metric, gauge: &Gauge) -> Figure {
         let quality = match self.best_quality(subject, metric, gauge) {
             Ok(quality) => quality,
             Err(reason) => return Figure::unavailable(reason),

@@ -3,7 +3,7 @@
 pub mod budget;
 mod causes;
 pub mod diff;
-mod figures;
+pub mod figures;
 mod findings;
 mod holders;
 pub mod hosts;

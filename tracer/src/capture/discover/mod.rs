@@ -6,8 +6,9 @@ pub mod library;
 pub mod loads;
 pub mod mapping;
 pub mod search;
+mod writes;
 
-use std::{collections::VecDeque, fs::File, path::Path, sync::Arc};
+use std::{collections::VecDeque, fs::File, os::fd::BorrowedFd, path::Path, sync::Arc};
 
 use anyhow::{Context, Result};
 use rustc_hash::FxHashMap;
@@ -23,6 +24,7 @@ use super::{
 use crate::model::{Pid, event::Detail, host::Vendor};
 use library::Library;
 use mapping::{FileVersion, MappedFile, Mapping, open_regular};
+use writes::{Watch, Writes};
 
 /// Past this many examined files, all are forgotten, and read again as they are met.
 const MAX_REMEMBERED_FILES: usize = 4096;
@@ -59,6 +61,7 @@ struct ProbedFile {
     mappers: VecDeque<(Pid, MappedFile)>,
     /// None for one that is kept for jobs to come.
     seen_ns: Option<u64>,
+    watch: Option<Watch>,
 }
 
 struct Examined {
@@ -73,6 +76,7 @@ pub struct Discovery {
     probes_allocators: bool,
     examined: FxHashMap<MappedFile, Examined>,
     probed_files: FxHashMap<FileVersion, ProbedFile>,
+    writes: Option<Writes>,
     attachments: u16,
     detail: Detail,
     /// Each process's own probes, and the files that they are on.
@@ -82,6 +86,7 @@ pub struct Discovery {
 impl Discovery {
     pub fn new(attacher: Option<Attacher>, probes_allocators: bool, detail: Detail) -> Self {
         Self {
+            writes: attacher.as_ref().and_then(|_| Writes::listen()),
             attacher,
             probes_allocators,
             detail,
@@ -183,11 +188,32 @@ impl Discovery {
             });
             match &holder {
                 Some(mapping) => file.note(mapping),
-                None => unused.extend(std::mem::take(&mut file.links)),
+                None => {
+                    unused.extend(std::mem::take(&mut file.links));
+                    self.writes.iter().zip(file.watch).for_each(|(writes, watch)| writes.forget(watch));
+                }
             }
             holder.is_some()
         });
         detach_later(unused);
+    }
+
+    /// Readable when [`Self::remove_overwritten`] has work.
+    pub fn write_bell(&self) -> Option<BorrowedFd<'_>> {
+        self.writes.as_ref().map(Writes::descriptor)
+    }
+
+    /// Removes the probes from files that have been written to, and says whether there were any.
+    pub fn remove_overwritten(&mut self) -> bool {
+        let written = self.writes.as_ref().map(Writes::take).unwrap_or_default();
+        let mut stale = Links::default();
+        self.probed_files
+            .extract_if(|_, file| file.watch.is_some_and(|watch| written.contains(&watch)))
+            .for_each(|(_, file)| stale.extend(file.links));
+        let were_any = !stale.is_empty();
+        // Not later: a new probe at the same offset would take over the old one's instruction.
+        stale.detach();
+        were_any
     }
 
     /// Probes a file in one process only, so that other users of the file pay nothing.
@@ -238,6 +264,7 @@ impl Discovery {
         if !self.probed_files.contains_key(&identity) {
             // If it was overwritten in place, the old probes may now be inside instructions.
             self.probed_files.retain(|known, _| !known.is_same_inode(&identity));
+            let watch = self.writes.as_ref().and_then(|writes| writes.watch(file));
             let (probed, links) = match self.attach(file, library) {
                 Ok(links) => (Ok(now_ns()), links),
                 Err(error) => {
@@ -247,8 +274,10 @@ impl Discovery {
             log::debug!("probing {}: {probed:?}", path.display());
             let is_driver = probed.is_ok() && library.layer == Some(Layer::Driver);
             let seen_ns = mapping.map(|_| now_ns());
-            self.probed_files
-                .insert(identity, ProbedFile { probed, is_driver, links, mappers: VecDeque::new(), seen_ns });
+            self.probed_files.insert(
+                identity,
+                ProbedFile { probed, is_driver, links, mappers: VecDeque::new(), seen_ns, watch },
+            );
         }
         let known = self.probed_files.get_mut(&identity).ok_or("it has gone")?;
         mapping.into_iter().for_each(|mapping| known.note(mapping));
