@@ -114,6 +114,7 @@ fn events(job: &RandomJob, selection: Vec<String>) -> Vec<What> {
         is_attached: false,
         resident_error_bytes: 0,
         detail: Detail { stacks: true, ..Detail::default() },
+        ..Run::default()
     };
     let mut events = vec![
         What::Source { source: Source::AllocatorProbes, problem: None },
