@@ -36,7 +36,12 @@ pub fn run(options: &TopArguments) -> Result<u8> {
     // None asks for the end: a signal has come, or the terminal has gone.
     let (input, inputs) = mpsc::channel::<Option<Event>>();
     let keys = input.clone();
-    std::thread::spawn(move || while keys.send(event::read().ok()).is_ok() {});
+    std::thread::spawn(move || {
+        while let Ok(event) = event::read() {
+            keys.send(Some(event))?;
+        }
+        keys.send(None)
+    });
     std::thread::spawn(move || {
         runtime.block_on(stop.wait());
         input.send(None)

@@ -42,10 +42,10 @@ pub fn stacked(
     Line::from(spans)
 }
 
-/// The latest values, against `top` or else their own highest.
-pub fn sparkline(history: Option<&VecDeque<u64>>, top: Option<u64>, width: usize) -> String {
+/// The latest values, against `top`, or their own highest if that is more.
+pub fn sparkline(history: Option<&VecDeque<u64>>, top: u64, width: usize) -> String {
     let shown: Vec<u64> = history.into_iter().flatten().rev().take(width).copied().collect();
-    let top = top.or(shown.iter().max().copied()).unwrap_or(0);
+    let top = shown.iter().copied().fold(top, u64::max);
     format!(
         "{:>width$}",
         shown.into_iter().rev().map(|value| crate::render::spark(value, top)).collect::<String>()

@@ -1,6 +1,7 @@
 //! `gputrace top`: the host's GPUs and workloads, live. It draws snapshots and answers keys.
 
 mod bar;
+mod columns;
 mod screen;
 mod state;
 

@@ -1,57 +1,68 @@
 //! Lays out the live view. It fits 80 columns, and gives any more to names and bars.
 
+use std::cmp::Reverse;
+
 use ratatui::{
     Frame,
     layout::{Constraint, Layout, Rect},
-    style::{Modifier, Style},
+    style::Modifier,
     text::{Line, Span},
-    widgets::{Cell, Paragraph, Row, Table, TableState, Wrap},
+    widgets::{Cell, Paragraph, TableState, Wrap},
 };
 
 use super::{
     bar::{PART_NAMES, shade, sparkline, stacked},
-    state::{Order, Parts, Top, highest, parts, peak_bytes},
+    columns::{Columns, Width, number, text},
+    state::{Order, Parts, Top, highest_peak, parts, peak},
 };
 use crate::{
-    fleet::snapshot::{DeviceView, WorkloadView},
-    model::{figure::Metric, host::Source},
+    fleet::snapshot::{DeviceView, Level, WorkloadView},
+    model::{
+        figure::{Metric, Quality},
+        host::{DeviceMemory, Source},
+        units::Unit,
+    },
     render::printable,
 };
 
-const SIZE_WIDTH: u16 = 10;
-const SPARK_WIDTH: u16 = 8;
+const SPARK: Width = Width::Fixed(8);
+const LEAST_COLUMNS: u16 = 32;
+const LEAST_LINES: u16 = 8;
 
-fn number(text: impl Into<String>) -> Cell<'static> {
-    Cell::from(Line::from(text.into()).right_aligned())
+/// Room for any size under 10 TiB in a chosen unit, and for a sign before it if there may be one.
+fn size_width(top: &Top, signs: u16) -> Width {
+    let widest = [1023 << 20, 9 << 40].map(|bytes| top.unit.format(bytes).len() as u16);
+    Width::Fixed(if top.unit == Unit::Auto { widest[0] } else { widest[1] } + signs)
 }
 
-fn text(text: &str) -> Cell<'static> {
-    Cell::from(printable(text))
+fn size(top: &Top, bytes: Option<u64>) -> Cell<'static> {
+    number(bytes.map_or("-".to_owned(), |bytes| top.unit.format(bytes)))
 }
 
-fn table<'a>(header: Vec<Cell<'a>>, rows: impl IntoIterator<Item = Row<'a>>, widths: &[u16]) -> Table<'a> {
-    Table::new(rows, widths.iter().copied().map(Constraint::Length))
-        .header(Row::new(header).style(Style::new().add_modifier(Modifier::BOLD)))
-}
-
-/// Shares what the fixed columns leave between a name and a bar.
-fn name_and_bar(area: Rect, fixed: u16) -> (u16, u16) {
-    let spare = area.width.saturating_sub(fixed);
-    let bar = (spare * 2 / 5).min(60);
-    (spare - bar, bar)
+fn peak_cell(top: &Top, peak: Option<&Level>, is_partial: bool) -> Cell<'static> {
+    let Some(peak) = peak.filter(|peak| peak.peak_bytes > 0) else { return size(top, None) };
+    let may_be_low = is_partial || peak.quality == Quality::Partial || is_sampled_only(top);
+    number(format!("{}{}", if may_be_low { "≥" } else { "" }, top.unit.format(peak.peak_bytes)))
 }
 
 pub fn draw(frame: &mut Frame<'_>, top: &Top) {
-    let snapshot = &top.snapshot;
+    let area = frame.area();
+    if area.width < LEAST_COLUMNS || area.height < LEAST_LINES {
+        let plea = format!("Too small: top needs {LEAST_COLUMNS}×{LEAST_LINES}. q quits.");
+        return frame.render_widget(Paragraph::new(plea).wrap(Wrap { trim: true }), area);
+    }
     let notice = notice(top);
-    let device_lines = (snapshot.devices.len() as u16 + 1).min(frame.area().height / 2);
-    let heights = [device_lines, 1, 0, u16::from(notice.is_some()), 1];
-    let constraints = heights
-        .iter()
-        .enumerate()
-        .map(|(at, &height)| if at == 2 { Constraint::Fill(1) } else { Constraint::Length(height) });
-    let [devices, _, body, remark, keys] = Layout::vertical(constraints).areas(frame.area());
+    let device_lines = (top.snapshot.devices.len() as u16 + 1).min(area.height / 2 - 2);
+    let [devices, gap, body, remark, keys] = Layout::vertical([
+        Constraint::Length(device_lines),
+        Constraint::Length(1),
+        Constraint::Fill(1),
+        Constraint::Length(notice.is_some().into()),
+        Constraint::Length(1),
+    ])
+    .areas(area);
     draw_devices(frame, devices, top);
+    draw_overflow(frame, gap, top.snapshot.devices.len(), devices, "GPUs");
     let rows = top.rows();
     match rows.get(top.selected_row()) {
         Some(workload) if top.is_open => draw_processes(frame, body, top, workload),
@@ -60,19 +71,24 @@ pub fn draw(frame: &mut Frame<'_>, top: &Top) {
         None => frame.render_widget("No workload matches the filter; Esc clears it.", body),
     }
     frame.render_widget(Paragraph::new(notice.unwrap_or_default()), remark);
-    frame.render_widget(footer(top), keys);
+    frame.render_widget(footer(top, area.width), keys);
+}
+
+fn is_sampled_only(top: &Top) -> bool {
+    !top.snapshot.sources.get(&Source::ProcessProbes).is_some_and(|state| state.has_worked)
 }
 
 fn notice(top: &Top) -> Option<String> {
-    let sources = &top.snapshot.sources;
-    if sources.get(&Source::ProcessProbes).is_some_and(|state| !state.has_worked) {
-        return Some("Sampled only. With sudo you see short spikes, and other users' tensors.".to_owned());
+    if is_sampled_only(top) {
+        return Some(
+            "Sampled only. Probes, which need root, see spikes and other users' tensors.".to_owned(),
+        );
     }
     let lost = top.snapshot.lost_events;
     (lost > 0).then(|| format!("{lost} events were lost, so peaks may be too low."))
 }
 
-fn footer(top: &Top) -> Line<'static> {
+fn footer(top: &Top, width: u16) -> Line<'static> {
     if top.is_typing_filter {
         return Line::from(format!("Filter: {}_   Enter keeps it, Esc clears it", printable(&top.filter)));
     }
@@ -87,7 +103,8 @@ fn footer(top: &Top) -> Line<'static> {
     } else {
         format!("Enter open  s sort  / {filter}  q quit")
     };
-    Line::from(legend.chain([Span::raw(format!("| peak   {keys}"))]).collect::<Vec<_>>())
+    let whole = Line::from(legend.chain([Span::raw(format!("| peak   {keys}"))]).collect::<Vec<_>>());
+    if whole.width() <= width.into() { whole } else { keys.into() }
 }
 
 fn draw_devices(frame: &mut Frame<'_>, area: Rect, top: &Top) {
@@ -95,7 +112,10 @@ fn draw_devices(frame: &mut Frame<'_>, area: Rect, top: &Top) {
     if snapshot.devices.is_empty() {
         return frame.render_widget("No GPU was found; `gputrace doctor` says why.", area);
     }
-    let (name_width, bar_width) = name_and_bar(area, 3 + 2 * SIZE_WIDTH + 4 + SPARK_WIDTH + 6);
+    let size_width = size_width(top, 0);
+    let widths = [Width::Fixed(3), Width::Name, Width::Bar, size_width, size_width, Width::Fixed(4), SPARK];
+    let columns = Columns::fit(area.width, widths, &[6, 1, 2, 5, 4]);
+    let [_, _, bar_width, .., spark_width] = columns.0.map(usize::from);
     let row = |view: &DeviceView| {
         let gpus = snapshot
             .workloads
@@ -104,26 +124,20 @@ fn draw_devices(frame: &mut Frame<'_>, area: Rect, top: &Top) {
             .filter(|gpu| gpu.uuid.as_ref() == Some(&view.device.uuid));
         let mut held: Parts = gpus.map(|gpu| Parts::of(&gpu.levels)).sum();
         held.0[2] += view.memory.map_or(0, |memory| memory.used_bytes).saturating_sub(held.total());
-        let size = |bytes: Option<u64>| number(bytes.map_or("-".to_owned(), |bytes| top.unit.format(bytes)));
-        Row::new([
+        let bar = |memory: DeviceMemory| stacked(held, 0, memory.total_bytes, bar_width, top.has_colour);
+        [
             number(view.device.index.map_or("-".to_owned(), |index| index.to_string())),
             text(view.device.name.as_deref().unwrap_or(&view.device.uuid)),
-            view.memory
-                .map(|memory| stacked(held, 0, memory.total_bytes, bar_width.into(), top.has_colour))
-                .unwrap_or_default()
-                .into(),
-            size(view.memory.map(|memory| memory.used_bytes)),
-            size(view.memory.map(|memory| memory.total_bytes)),
+            view.memory.map(bar).unwrap_or_default().into(),
+            size(top, view.memory.map(|memory| memory.used_bytes)),
+            size(top, view.memory.map(|memory| memory.total_bytes)),
             number(view.utilisation_percent.map_or("-".to_owned(), |percent| format!("{percent}%"))),
-            sparkline(top.busy.get(&view.device.uuid), Some(100), SPARK_WIDTH.into()).into(),
-        ])
+            sparkline(top.busy.get(&view.device.uuid), 100, spark_width).into(),
+        ]
     };
-    let hidden = (snapshot.devices.len() + 1).saturating_sub(area.height.into());
-    let title = if hidden > 0 { format!("Model ({hidden} more below)") } else { "Model".to_owned() };
-    let header =
-        vec![number("GPU"), text(&title), text("Memory"), number("Used"), number("Capacity"), number("Busy")];
-    let widths = [3, name_width, bar_width, SIZE_WIDTH, SIZE_WIDTH, 4, SPARK_WIDTH];
-    frame.render_widget(table(header, snapshot.devices.iter().map(row), &widths), area);
+    let [gpu, used, capacity, busy, lately] = ["GPU", "Used", "Capacity", "Busy", "Lately"].map(number);
+    let header = [gpu, text("Model"), text("Memory"), used, capacity, busy, lately];
+    frame.render_widget(columns.table(header, snapshot.devices.iter().map(row)), area);
 }
 
 fn capacity_bytes(top: &Top, uuid: Option<&String>) -> u64 {
@@ -131,23 +145,17 @@ fn capacity_bytes(top: &Top, uuid: Option<&String>) -> u64 {
     device.and_then(|view| view.memory).map_or(0, |memory| memory.total_bytes)
 }
 
-/// The kind goes without saying where room is short.
-fn short_name(workload: &WorkloadView) -> String {
-    let identity = &workload.identity;
-    let script = workload.processes.iter().find_map(|process| process.script.as_ref());
-    match (identity.kind, script.or(identity.name.as_ref())) {
-        (crate::model::workload::Kind::Process, Some(name)) => format!("{} {name}", identity.id),
-        (crate::model::workload::Kind::Slurm, _) => identity.label(),
-        _ => identity.pod.as_ref().or(identity.name.as_ref()).unwrap_or(&identity.id).clone(),
-    }
-}
-
 fn draw_workloads(frame: &mut Frame<'_>, area: Rect, top: &Top, rows: &[&WorkloadView]) {
-    let shows_host = area.width >= 100 || top.order == Order::Host;
-    let host_width = if shows_host { SIZE_WIDTH } else { 0 };
-    let spark_width = if shows_host && area.width < 100 { 0 } else { SPARK_WIDTH };
-    let (name_width, bar_width) =
-        name_and_bar(area, 1 + 8 + 4 + 2 * SIZE_WIDTH + 1 + host_width + spark_width + 7);
+    let (plain, signed) = (size_width(top, 0), size_width(top, 1));
+    let widths = [Width::Name, Width::Fixed(8), Width::Fixed(4), Width::Bar, plain, signed, plain, SPARK];
+    // The column that the rows are sorted by goes last.
+    let dispensable = match top.order {
+        Order::Memory => [6, 7, 1, 3, 2, 5, 4],
+        Order::Peak | Order::Name => [6, 7, 1, 3, 2, 4, 5],
+        Order::Host => [7, 1, 3, 2, 4, 5, 6],
+    };
+    let columns = Columns::fit(area.width - 1, widths, &dispensable);
+    let [_, _, _, bar_width, .., spark_width] = columns.0.map(usize::from);
     let row = |workload: &&WorkloadView| {
         let gpus = match &workload.gpus[..] {
             [] => String::new(),
@@ -163,36 +171,35 @@ fn draw_workloads(frame: &mut Frame<'_>, area: Rect, top: &Top, rows: &[&Workloa
             .map(|(applies, word)| if applies { word } else { "" })
             .concat();
         let capacity = workload.gpus.iter().map(|gpu| capacity_bytes(top, gpu.uuid.as_ref())).sum();
-        let marked_bytes = if workload.gpus.len() == 1 { peak_bytes(workload) } else { 0 };
-        Row::new([
-            text(&format!("{state}{}", short_name(workload))),
+        let peak = peak(workload);
+        let marked_bytes = peak.filter(|_| workload.gpus.len() == 1).map_or(0, |level| level.peak_bytes);
+        [
+            text(&format!("{state}{}", top.short_name(workload))),
             text(workload.identity.user.as_deref().unwrap_or("-")),
             number(gpus),
-            stacked(parts(workload), marked_bytes, capacity, bar_width.into(), top.has_colour).into(),
-            number(top.unit.format(parts(workload).total())),
-            number(format!(
-                "{}{}",
-                if workload.is_partial { "≥" } else { "" },
-                top.unit.format(peak_bytes(workload))
-            )),
-            number(workload.host_rss.map_or("-".to_owned(), |level| top.unit.format(level.bytes))),
-            sparkline(top.memory.get(&workload.identity.label()), None, spark_width.into()).into(),
-        ])
+            stacked(parts(workload), marked_bytes, capacity, bar_width, top.has_colour).into(),
+            size(top, Some(parts(workload).total())),
+            peak_cell(top, peak, workload.is_partial),
+            size(top, workload.host_rss.map(|level| level.bytes)),
+            sparkline(top.memory.get(&workload.identity.label()), capacity, spark_width).into(),
+        ]
     };
     let title = |title: &str, order| format!("{title}{}", if top.order == order { "▾" } else { "" });
-    let header = vec![
-        text(&title("Workload", Order::Name)),
+    let is_scrolled = rows.len() >= area.height.into();
+    let place =
+        if is_scrolled { format!(" {}/{}", top.selected_row() + 1, rows.len()) } else { String::new() };
+    let header = [
+        text(&(title("Workload", Order::Name) + &place)),
         text("User"),
         number("GPU"),
         text("Memory"),
         number(title("Now", Order::Memory)),
         number(title("Peak/GPU", Order::Peak)),
         number(title("Host", Order::Host)),
+        number("Lately"),
     ];
-    let widths = [name_width, 8, 4, bar_width, SIZE_WIDTH, SIZE_WIDTH + 1, host_width, spark_width];
-    let table = table(header, rows.iter().map(row), &widths)
-        .highlight_symbol(">")
-        .row_highlight_style(Modifier::BOLD);
+    let table =
+        columns.table(header, rows.iter().map(row)).highlight_symbol(">").row_highlight_style(Modifier::BOLD);
     frame.render_stateful_widget(table, area, &mut TableState::new().with_selected(top.selected_row()));
 }
 
@@ -203,32 +210,40 @@ fn draw_processes(frame: &mut Frame<'_>, area: Rect, top: &Top, workload: &Workl
         workload.failures.iter().map(|(cause, count)| format!("{count} out of memory ({})", cause.name())),
     );
     facts.extend((workload.oom_kills > 0).then(|| format!("{} killed for host memory", workload.oom_kills)));
-    facts.extend(workload.is_partial.then(|| "found running, so earlier peaks may be missing".to_owned()));
+    facts.extend(workload.is_partial.then(|| "not seen whole, so peaks may be too low".to_owned()));
     facts.extend(workload.is_finished.then(|| "finished".to_owned()));
-    let [heading, list] = Layout::vertical([Constraint::Length(2), Constraint::Fill(1)]).areas(area);
+    let [heading, list, rest_line] =
+        Layout::vertical([Constraint::Length(2), Constraint::Fill(1), Constraint::Length(1)]).areas(area);
     frame.render_widget(Paragraph::new(printable(&facts.join(", "))).wrap(Wrap { trim: true }), heading);
 
-    let rows = workload.processes.iter().map(|process| {
-        let held = Parts::of(&process.levels);
+    let mut processes: Vec<_> = workload.processes.iter().collect();
+    processes.sort_by_key(|process| Reverse(Parts::of(&process.levels).total()));
+    let rows = processes.iter().map(|process| {
+        let Parts([tensors, cache, rest]) = Parts::of(&process.levels);
         let has_torch = process.levels.contains_key(&Metric::TorchAllocated);
-        let size = |bytes: Option<u64>| number(bytes.map_or("-".to_owned(), |bytes| top.unit.format(bytes)));
-        Row::new([
+        [
             number(process.pid.to_string()),
             text(process.script.as_ref().unwrap_or(&process.name)),
-            size(has_torch.then_some(held.0[0])),
-            size(has_torch.then_some(held.0[1])),
-            size(Some(held.0[2])),
-            size(Some(highest(&process.levels, |level| level.peak_bytes))),
-            size(process.levels.get(&Metric::HostRss).map(|level| level.bytes)),
-        ])
+            size(top, has_torch.then_some(tensors)),
+            size(top, has_torch.then_some(cache)),
+            size(top, Some(rest)),
+            peak_cell(top, highest_peak(&process.levels), false),
+            size(top, process.levels.get(&Metric::HostRss).map(|level| level.bytes)),
+        ]
     });
-    let header = [number("Pid"), text("Process")]
-        .into_iter()
-        .chain(["Tensors", "Cache", "Rest", "Peak", "Host"].map(number))
-        .collect();
-    let name_width = list.width.saturating_sub(7 + 5 * SIZE_WIDTH + 6);
-    frame.render_widget(
-        table(header, rows, &[7, name_width, SIZE_WIDTH, SIZE_WIDTH, SIZE_WIDTH, SIZE_WIDTH, SIZE_WIDTH]),
-        list,
-    );
+    let [pid, tensors, cache, rest, peak, host] =
+        ["Pid", "Tensors", "Cache", "Rest", "Peak", "Host"].map(number);
+    let (plain, signed) = (size_width(top, 0), size_width(top, 1));
+    let widths = [Width::Fixed(7), Width::Name, plain, plain, plain, signed, plain];
+    let columns = Columns::fit(list.width, widths, &[6, 4, 3, 2, 1]);
+    frame.render_widget(columns.table([pid, text("Process"), tensors, cache, rest, peak, host], rows), list);
+    draw_overflow(frame, rest_line, processes.len(), list, "Processes");
+}
+
+/// Says how many rows a table in `shown` had no room for.
+fn draw_overflow(frame: &mut Frame<'_>, line: Rect, rows: usize, shown: Rect, what: &str) {
+    let hidden = (rows + 1).saturating_sub(shown.height.into());
+    if hidden > 0 {
+        frame.render_widget(format!("{what} not shown: {hidden}"), line);
+    }
 }

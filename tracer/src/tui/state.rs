@@ -10,7 +10,11 @@ use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 
 use crate::{
     fleet::snapshot::{Level, Snapshot, WorkloadView},
-    model::{figure::Metric, units::Unit, workload::Identity},
+    model::{
+        figure::Metric,
+        units::Unit,
+        workload::{Identity, Kind},
+    },
 };
 
 const HISTORY_POINTS: usize = 120;
@@ -51,14 +55,13 @@ impl std::iter::Sum for Parts {
     }
 }
 
-/// The outermost GPU metric that is known.
-pub fn highest(levels: &BTreeMap<Metric, Level>, read: fn(&Level) -> u64) -> u64 {
-    levels
-        .iter()
-        .filter(|(metric, _)| metric.is_per_device())
-        .map(|(_, level)| read(level))
-        .max()
-        .unwrap_or(0)
+fn gpu_levels(levels: &BTreeMap<Metric, Level>) -> impl Iterator<Item = &Level> {
+    levels.iter().filter(|(metric, _)| metric.is_per_device()).map(|(_, level)| level)
+}
+
+/// That of the outermost GPU metric that is known.
+pub fn highest_peak(levels: &BTreeMap<Metric, Level>) -> Option<&Level> {
+    gpu_levels(levels).max_by_key(|level| level.peak_bytes)
 }
 
 pub fn parts(workload: &WorkloadView) -> Parts {
@@ -66,8 +69,8 @@ pub fn parts(workload: &WorkloadView) -> Parts {
 }
 
 /// On its fullest device: the devices' peaks need not have come together.
-pub fn peak_bytes(workload: &WorkloadView) -> u64 {
-    workload.gpus.iter().map(|gpu| highest(&gpu.levels, |level| level.peak_bytes)).max().unwrap_or(0)
+pub fn peak(workload: &WorkloadView) -> Option<&Level> {
+    workload.gpus.iter().filter_map(|gpu| highest_peak(&gpu.levels)).max_by_key(|level| level.peak_bytes)
 }
 
 #[derive(Debug, Eq, PartialEq)]
@@ -91,6 +94,8 @@ pub struct Top {
     /// Recent utilisation by device UUID, and recent memory by workload.
     pub busy: BTreeMap<String, VecDeque<u64>>,
     pub memory: BTreeMap<String, VecDeque<u64>>,
+    /// By workload. A finished one has no process left to say what it ran.
+    scripts: BTreeMap<String, String>,
 }
 
 fn extend(old: &mut BTreeMap<String, VecDeque<u64>>, points: impl Iterator<Item = (String, u64)>) {
@@ -116,14 +121,34 @@ impl Top {
         extend(&mut self.busy, busy);
         // The recent maximum, so that a spike between two screens is drawn.
         let recent = |workload: &WorkloadView| {
-            workload.gpus.iter().map(|gpu| highest(&gpu.levels, |level| level.recent_bytes)).sum()
+            workload
+                .gpus
+                .iter()
+                .filter_map(|gpu| gpu_levels(&gpu.levels).map(|level| level.recent_bytes).max())
+                .sum()
         };
         extend(
             &mut self.memory,
             snapshot.workloads.iter().map(|workload| (workload.identity.label(), recent(workload))),
         );
+        let script = |workload: &WorkloadView| {
+            let label = workload.identity.label();
+            let running = workload.processes.iter().find_map(|process| process.script.as_ref());
+            running.or(self.scripts.get(&label)).cloned().map(|script| (label, script))
+        };
+        self.scripts = snapshot.workloads.iter().filter_map(script).collect();
         self.snapshot = snapshot;
         self.is_open &= self.rows().iter().any(|row| Some(&row.identity) == self.selected.as_ref());
+    }
+
+    /// The kind goes without saying where room is short.
+    pub fn short_name(&self, workload: &WorkloadView) -> String {
+        let identity = &workload.identity;
+        match (identity.kind, self.scripts.get(&identity.label()).or(identity.name.as_ref())) {
+            (Kind::Process, Some(name)) => format!("{name} {}", identity.id),
+            (Kind::Slurm, _) => identity.label(),
+            _ => identity.pod.as_ref().or(identity.name.as_ref()).unwrap_or(&identity.id).clone(),
+        }
     }
 
     /// Filtered and sorted.
@@ -131,16 +156,18 @@ impl Top {
         let wanted = self.filter.to_lowercase();
         let matches = |workload: &&WorkloadView| {
             let scripts = workload.processes.iter().filter_map(|process| process.script.clone());
-            let mut texts =
-                [workload.identity.label()].into_iter().chain(workload.identity.user.clone()).chain(scripts);
+            let mut texts = [workload.identity.label(), self.short_name(workload)]
+                .into_iter()
+                .chain(workload.identity.user.clone())
+                .chain(scripts);
             texts.any(|text| text.to_lowercase().contains(&wanted))
         };
         let mut rows: Vec<_> = self.snapshot.workloads.iter().filter(matches).collect();
         match self.order {
             Order::Memory => rows.sort_by_key(|row| Reverse(parts(row).total())),
-            Order::Peak => rows.sort_by_key(|row| Reverse(peak_bytes(row))),
+            Order::Peak => rows.sort_by_key(|row| Reverse(peak(row).map(|level| level.peak_bytes))),
             Order::Host => rows.sort_by_key(|row| Reverse(row.host_rss.map(|level| level.bytes))),
-            Order::Name => rows.sort_by_cached_key(|row| row.identity.label()),
+            Order::Name => rows.sort_by_cached_key(|row| self.short_name(row)),
         }
         rows
     }
