@@ -292,3 +292,9 @@ fn spawn(name: &str, sink: &Arc<Sink>, work: impl FnOnce(&Sink) + Send + 'static
     let thread = std::thread::Builder::new().name(name.to_owned()).spawn(move || work(&sink));
     thread.map(drop).context("cannot start a thread; raise the limit on processes")
 }
+
+/// glibc keeps what is freed inside its heap until it is asked for it.
+fn release_free_memory() {
+    // SAFETY: it has no precondition.
+    unsafe { libc::malloc_trim(0) };
+}

@@ -48,6 +48,8 @@ impl Loads {
                 match record.parse_record() {
                     // A process outside our PID namespace is none of our business, nor are its files.
                     Ok(Record::Mmap2(map)) if map.pid == 0 => {}
+                    // A process outside our PID namespace cannot be traced, so its files need no probes.
+                    Ok(Record::Mmap2(map)) if map.pid == 0 => {}
                     Ok(Record::Mmap2(map)) if map.ino().is_some_and(|inode| inode != 0) => {
                         let device = (map.maj().unwrap_or(0), map.min().unwrap_or(0));
                         let file = MappedFile {

@@ -113,9 +113,8 @@ impl Probes {
         let adopt: &mut Iter = ebpf.program_mut("adopt").context("no adopt program")?.try_into()?;
         adopt.load("task", &Btf::from_sys_fs()?).map_err(|error| explain(error.into()))?;
 
-        // SAFETY: it has no precondition. aya has parsed and dropped the kernel's types, which leaves
-        // some 20 MiB free inside the heap.
-        unsafe { libc::malloc_trim(0) };
+        // aya has parsed and dropped the kernel's types, which took some 20 MiB.
+        super::release_free_memory();
 
         let address_spaces = take_map(&mut ebpf, "ADDRESS_SPACES")?;
         Ok(Self {
