@@ -80,6 +80,8 @@ int state_holdings(int index, struct holding holdings[MAX_CLIENTS]) {
     int count = 0;
     for (int row = 0; row < table->rows_used; row++) {
         const struct client *client = &table->clients[row];
+        // Asking for an owner walks every lock, and the tracer's CPU time would be charged for it.
+        if (!client->bytes[index] && !client->contexts[index]) continue;
         struct holding holding = {.pid = owner_pid(row)};
         holding.host_pid = client->host_pid;
         holding.lists = client->lists;

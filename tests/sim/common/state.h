@@ -3,7 +3,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-enum { MAX_CLIENTS = 256 };
+enum { MAX_CLIENTS = 1024 };
 enum { LIST_COMPUTE = 1, LIST_GRAPHICS = 2, LIST_MPS = 4 };
 
 struct holding {

@@ -2,8 +2,11 @@
 
 mod allocation;
 mod blocks;
+mod bystander;
+mod daemon;
 mod detail;
 mod events;
+mod fleet;
 mod footprint;
 mod launch;
 mod neighbour;
@@ -13,6 +16,7 @@ mod rig;
 mod scale;
 mod statistics;
 mod step;
+mod turnover;
 
 use std::fs;
 
@@ -35,6 +39,9 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("launch", launch::run),
     ("footprint", footprint::run),
     ("scale", scale::run),
+    ("fleet", fleet::run),
+    ("turnover", turnover::run),
+    ("bystander", bystander::run),
 ];
 
 #[derive(clap::Args)]

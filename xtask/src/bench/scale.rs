@@ -14,7 +14,7 @@ const ALLOCATION_BYTES: u64 = 512;
 const PROCESSES: u64 = 10_000;
 const TARGET_RSS_MIB: f64 = 150.0;
 /// Ten times the work may take this many times as long, which leaves room for noise and caches.
-const LINEAR_RATIO: f64 = 15.0;
+pub const LINEAR_RATIO: f64 = 15.0;
 
 struct Run {
     report: Value,
