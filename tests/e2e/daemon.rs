@@ -56,6 +56,8 @@ fn a_spike_is_in_the_peak_and_passes_through_the_window() -> Result<()> {
     let scrape = daemon.await_value(WINDOW, &first, held_bytes)?;
     scrape.assert(NOW, &first, held_bytes);
     scrape.assert(PEAK, &first, held_bytes + 2 * GIB);
+    job.finish(0)?;
+    daemon.await_value(WINDOW, &first, 0)?.assert(PEAK, &first, held_bytes + 2 * GIB);
     Ok(())
 }
 

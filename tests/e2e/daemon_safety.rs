@@ -92,7 +92,7 @@ fn a_driver_overwritten_in_place_does_not_harm_the_next_job() -> Result<()> {
     let daemon = host.daemon(&[])?;
     let job = host
         .machine
-        .script("device 0 wait ready repeat 100 { alloc a 2M async b 2M free a free b } alloc c 64M");
+        .script("driver libcuda.so.1 wait ready device 0 repeat 100 { alloc a 2M async b 2M free a free b } alloc c 64M");
     let drivers = count_drivers(&daemon)?;
     let run = || -> Result<()> {
         let (mut process, pid) = host.start_ready(&job)?;
