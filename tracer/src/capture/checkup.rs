@@ -25,7 +25,8 @@ pub fn run(library_path: Option<&OsStr>) -> Vec<Check> {
     let mut checks = Vec::new();
     let mut check = |subject, outcome| checks.push(Check { subject, outcome });
     let host = host::describe();
-    let fullest = Detail { stacks: true, phases: true, ..Detail::default() };
+    let detail = Detail { stacks: true, phases: true, ..Detail::default() };
+    let fullest = super::Settings { detail, ..Default::default() };
     match Probes::load(&fullest).and_then(|mut probes| probes.verify_uprobes().map(|()| probes)) {
         Ok(mut probes) => {
             check("eBPF", Ok(format!("the programs load on Linux {}", host.kernel)));

@@ -16,7 +16,7 @@ use serde_json::Value;
 
 use super::{OVER_BUDGET, load};
 use crate::{
-    capture::{sensors::drivers::Drivers, sink::Sink},
+    capture::{Settings, sensors::drivers::Drivers, sink::Sink},
     estimate::{
         Deployment, Estimate, Load,
         activations::Activations,
@@ -252,7 +252,7 @@ fn list(directory: &Path) -> Result<Folder> {
 
 /// Of the smallest among the largest devices that the model would be spread over.
 fn device_memory_bytes(options: &EstimateArguments, notes: &mut Vec<String>) -> Result<Option<u64>> {
-    let sink = Arc::new(Sink::new(Window::default(), Vec::new()));
+    let sink = Arc::new(Sink::new(&Settings::default()));
     Drivers::start(&sink, DRIVER_PATIENCE)?.poll(DRIVER_PATIENCE);
     let report = sink.read(Report::new);
     let usable = report.devices.iter().filter_map(|device| {

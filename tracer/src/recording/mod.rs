@@ -19,6 +19,7 @@ mod reader;
 mod tests;
 mod writer;
 
+pub use codec::Codec;
 pub use reader::Reader;
 pub use writer::{Recorder, Recording, Writer};
 

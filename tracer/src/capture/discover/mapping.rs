@@ -39,6 +39,10 @@ impl FileVersion {
         let (created, modified) = (found.created().ok(), found.modified().ok());
         Some(Self { device: found.dev(), inode: found.ino(), created, modified })
     }
+
+    pub fn is_same_inode(&self, other: &Self) -> bool {
+        (self.device, self.inode, self.created) == (other.device, other.inode, other.created)
+    }
 }
 
 #[derive(Clone, Debug)]

@@ -5,6 +5,7 @@ pub mod cgroup;
 pub mod drivers;
 pub mod drm;
 pub mod host;
+pub mod identity;
 pub mod intel;
 pub mod kfd;
 pub mod nvml;
