@@ -47,6 +47,8 @@ pub enum Need {
     UnifiedCgroup,
     /// Linux 5.10, which is too old for the probes.
     OldKernel,
+    /// The tarball and the .deb, in `GPUTRACE_PACKAGES`.
+    Packages,
 }
 
 impl Need {
@@ -66,6 +68,9 @@ impl Need {
                 .then(|| "needs a host without an NVIDIA driver".into()),
             Self::OldKernel => (!rustix::system::uname().release().to_bytes().starts_with(b"5.10."))
                 .then(|| "needs Linux 5.10, which `cargo xtask vm-test` boots".into()),
+            Self::Packages => std::env::var_os("GPUTRACE_PACKAGES").is_none().then(|| {
+                "needs the packages, which `cargo xtask test` makes with micromamba and dpkg".into()
+            }),
             Self::UnifiedCgroup => {
                 Cgroup::unified().err().map(|error| format!("needs a cgroup of version 2: {error:#}"))
             }

@@ -2,12 +2,11 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use anyhow::Result;
 
 use crate::cache::provision;
-use crate::tools::{gcc, run};
+use crate::tools::{gcc, install_from_conda_forge, run};
 
 const LAUNCHER: &str = "int Py_BytesMain(int, char **);
 int main(int count, char **arguments) { return Py_BytesMain(count, arguments); }";
@@ -43,12 +42,7 @@ impl Interpreter {
             headers: root.join("prefix/include").join(&name),
         };
         let root = provision(&name, (&package, LAUNCHER), |root| {
-            run(Command::new("micromamba")
-                .args(["create", "--yes", "--quiet", "--always-copy", "--no-pyc"])
-                .args(["--override-channels", "--channel", "conda-forge"])
-                .arg("--prefix")
-                .arg(root.join("prefix"))
-                .arg(&package))?;
+            install_from_conda_forge(root, &["--no-pyc", &package])?;
             fs::write(root.join("launcher.c"), LAUNCHER)?;
             run(gcc(&at(root).python_on_library)
                 .arg(root.join("launcher.c"))

@@ -1,13 +1,12 @@
 //! Fetches NVIDIA's own driver library and runtime, which load anywhere and fail without a GPU.
 
 use std::path::PathBuf;
-use std::process::Command;
 
 use anyhow::Result;
 
 use crate::cache::provision;
 use crate::python;
-use crate::tools::run;
+use crate::tools::install_from_conda_forge;
 
 /// NVIDIA's `libcuda.so.1`, from conda-forge; needs `micromamba`.
 ///
@@ -23,13 +22,7 @@ impl RealDriver {
     pub fn install() -> Result<Self> {
         const PACKAGE: &str = "cuda-compat-impl=595.45.04";
         let root = provision("nvidia-driver", PACKAGE, |root| {
-            run(Command::new("micromamba")
-                .args(["create", "--yes", "--quiet", "--no-deps", "--always-copy"])
-                .args(["--override-channels", "--channel", "conda-forge"])
-                .arg("--prefix")
-                .arg(root.join("prefix"))
-                .arg(PACKAGE))
-            .map(drop)
+            install_from_conda_forge(root, &["--no-deps", PACKAGE])
         })?;
         let directory = root.join("prefix/cuda-compat");
         Ok(Self { library: directory.join("libcuda.so.1"), directory })

@@ -27,6 +27,17 @@ pub(crate) fn run(command: &mut Command) -> Result<String> {
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
+/// Makes an environment at `root/prefix`, from packages and options of `micromamba create`.
+pub(crate) fn install_from_conda_forge(root: &Path, arguments: &[&str]) -> Result<()> {
+    run(Command::new("micromamba")
+        .args(["create", "--yes", "--quiet", "--always-copy"])
+        .args(["--override-channels", "--channel", "conda-forge"])
+        .arg("--prefix")
+        .arg(root.join("prefix"))
+        .args(arguments))
+    .map(drop)
+}
+
 pub(crate) const C_FLAGS: &[&str] = &[
     "-O2",
     "-std=gnu11",

@@ -19,6 +19,8 @@ pub const CHROMIUM: Package = Package { name: "chromium", test: "command -v chro
 pub const GO: Package = Package { name: "golang-go", test: "command -v go" };
 pub const PROCPS: Package = Package { name: "procps", test: "command -v pkill" };
 pub const SUDO: Package = Package { name: "sudo", test: "command -v sudo" };
+pub const SYSTEMD: Package = Package { name: "systemd", test: "command -v systemd-analyze" };
+pub const TMUX: Package = Package { name: "tmux", test: "command -v tmux" };
 pub const VENV: Package = Package {
     name: "python3-venv",
     test: "/usr/bin/python3 -c 'import ensurepip' || python3 -c 'import ensurepip'",

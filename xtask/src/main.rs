@@ -5,6 +5,7 @@ mod demo;
 mod ebpf;
 mod gpu_check;
 mod host;
+mod package;
 #[expect(dead_code, reason = "the end-to-end tests use the rest")]
 #[path = "../../tests/e2e/process.rs"]
 mod process;
@@ -32,6 +33,8 @@ enum Task {
     Bench(bench::Options),
     /// Pack the checks that need a real GPU, and run them if there is one
     GpuCheck(gpu_check::Options),
+    /// Make a tarball and a .deb in target/package
+    Package,
     /// Rebuild the committed eBPF objects from source
     BuildEbpf(ebpf::Options),
 }
@@ -51,6 +54,7 @@ fn main() -> ExitCode {
         Task::VmTest(options) => vm_test::run(&options),
         Task::Bench(options) => bench::run(&options),
         Task::GpuCheck(options) => gpu_check::run(&options),
+        Task::Package => package::run(),
         Task::BuildEbpf(options) => ebpf::run(&options),
     };
     if let Err(error) = outcome {

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result};
 
-use crate::{cargo, host};
+use crate::{cargo, host, package};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -19,12 +19,20 @@ pub struct Options {
 pub fn run(options: &Options) -> Result<ExitCode> {
     let has_root = host::is_root() || host::can_sudo();
     if has_root {
-        host::install(&[host::CHROMIUM, host::GO, host::PROCPS, host::SUDO, host::VENV])?;
+        host::install(&[host::CHROMIUM, host::GO, host::PROCPS, host::SUDO, host::TMUX, host::VENV])?;
     } else {
         eprintln!("xtask: without root or sudo, the eBPF tests are skipped");
     }
     let mut command = cargo();
     command.args(["test", "--locked", "--no-fail-fast"]).env("GPUTRACE_BIN", testbed::gputrace_binary()?);
+    let wants_packages = options.filter.as_ref().is_none_or(|filter| filter.contains("package"));
+    if has_root
+        && wants_packages
+        && package::TOOLS.into_iter().all(|tool| testbed::find_program(tool).is_some())
+    {
+        host::install(&[host::SYSTEMD])?;
+        command.env("GPUTRACE_PACKAGES", std::env::join_paths(package::pack()?)?);
+    }
     if has_root && !host::is_root() {
         // Cargo builds as the user, and only the test binaries run as root.
         let prefix = host::sudo_prefix()?;

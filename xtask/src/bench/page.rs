@@ -64,6 +64,7 @@ pub fn run(rig: &Rig) -> Result<Outcome> {
 
 fn day() -> impl Iterator<Item = Event> {
     let run = Run {
+        workload: None,
         host: Host::default(),
         root: Some(PID),
         devices: Vec::new(),
