@@ -139,7 +139,13 @@ impl Workload {
             let index = device.listing.as_ref().and_then(|(_, listed)| listed.index);
             is_used.then(|| GpuView { uuid: device.uuid.clone(), index, levels: levels.collect() })
         };
-        let gpus: Vec<_> = totals.devices.iter().enumerate().filter_map(gpu).collect();
+        let mut gpus: Vec<_> = totals.devices.iter().enumerate().filter_map(gpu).collect();
+        let is_partial =
+            gpus.iter().flat_map(|gpu| gpu.levels.values()).any(|level| level.quality == Quality::Partial);
+        // "At least nothing" says nothing, and a graph would show it as zero.
+        for gpu in &mut gpus {
+            gpu.levels.retain(|_, level| level.quality != Quality::Partial || level.peak_bytes > 0);
+        }
         let processes = live.into_iter().map(|process| {
             let known =
                 |metric| Some((metric, level(ledger, Subject::Process, metric, &process.gauges[metric])?));
@@ -155,11 +161,7 @@ impl Workload {
         WorkloadView {
             identity: self.identity.clone(),
             is_finished: false,
-            is_partial: gpus
-                .iter()
-                .flat_map(|gpu| gpu.levels.values())
-                .any(|level| level.quality == Quality::Partial)
-                || ledger.is_missing_allocations(),
+            is_partial: is_partial || ledger.is_missing_allocations(),
             started_unix_seconds: ledger.run.as_ref().map_or(0.0, |run| seconds(run.began_unix_ns)),
             gpus,
             host_rss: host_rss.map(|level| Level {
