@@ -70,7 +70,7 @@ fn a_running_job_is_found_and_a_strangers_is_not() -> Result<()> {
     let elsewhere = Machine::new()?;
     let _stranger = elsewhere.start_ready(&elsewhere.script("device 0 alloc a 8G wait ready"))?;
     let own = [("workload", &*pid)];
-    daemon.await_value(CHARGED, &own, GIB + Gpu::CONTEXT_BYTES)?;
+    daemon.await_value(CHARGED, &own, GIB + Gpu::CONTEXT_BYTES)?.assert(PEAK, &own, None);
     job.advance_to("more")?;
     let scrape = daemon.await_value(CHARGED, &own, 3 * GIB + Gpu::CONTEXT_BYTES)?;
     scrape.assert(PARTIAL, &[], 1);

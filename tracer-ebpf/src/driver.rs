@@ -247,8 +247,8 @@ fn fetch<const WORDS: usize>(call: &Pending, wanted: Fetch, into: &mut [u64; WOR
         _ => call.last_argument,
     };
     let bytes = u32::from(wanted.bytes).min(8 * WORDS as u32);
-    // SAFETY: the helper checks the address, and `bytes` is within `into`.
     if bytes != 0
+        // SAFETY: the helper checks the address, and `bytes` is within `into`.
         && unsafe { bpf_probe_read_user(into.as_mut_ptr().cast(), bytes, address as *const _) } != 0
         && status == 0
     {
