@@ -2,10 +2,9 @@
 
 use anyhow::Result;
 use libtest_mimic::Trial;
-use testbed::{GIB, Gpu, MIB};
+use testbed::{GIB, Gpu, MIB, Process};
 
 use crate::harness::{MODES, Machine, Need, POLLS_MS, torch_trials, trials};
-use crate::process::Process;
 use crate::report::{Report, total};
 
 pub fn trials() -> Vec<Trial> {

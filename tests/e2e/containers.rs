@@ -5,11 +5,10 @@ use std::fs;
 use anyhow::{Context, Result};
 use libtest_mimic::Trial;
 use serde_json::Value;
-use testbed::{GIB, Gpu, MIB};
+use testbed::{GIB, Gpu, MIB, Process};
 
 use crate::cgroup::Cgroup;
 use crate::harness::{Job, Machine, Need, POLLS_MS, await_polls, trials};
-use crate::process::Process;
 use crate::report::Report;
 
 const CONTAINER: [&str; 5] = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"];

@@ -6,11 +6,10 @@ use std::net::TcpStream;
 
 use anyhow::Result;
 use libtest_mimic::Trial;
-use testbed::{GIB, MIB, build_next_driver};
+use testbed::{GIB, MIB, build_next_driver, eventually};
 
 use crate::fleet_host::{Daemon, FleetHost, NEEDS};
 use crate::harness::{Machine, trials};
-use crate::process::eventually;
 use crate::safety::{Isolated, is_patched};
 
 const PEAK: &str = "gputrace_gpu_allocations_peak_bytes";

@@ -8,10 +8,9 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use rustix::thread::UnshareFlags;
-use testbed::GIB;
+use testbed::{GIB, Process};
 
 use crate::harness::{Job, Machine, Need, Tracer};
-use crate::process::Process;
 use crate::report::{Report, Scope};
 
 pub const NEEDS: &[Need] = &[Need::Root, Need::Program("python3")];

@@ -3,12 +3,11 @@
 use anyhow::Result;
 use libtest_mimic::Trial;
 use serde_json::{Value, json};
-use testbed::{Gpu, MIB, Torch};
+use testbed::{Gpu, MIB, Output, Process, Torch};
 
 use crate::cgroup::Cgroup;
 use crate::fragmentation::assert_free_blocks;
 use crate::harness::{MODES, Machine, Need, POLLS_MS, torch_trials, trials};
-use crate::process::{Output, Process};
 use crate::report::Report;
 
 const GIB: u64 = 1024 * MIB;

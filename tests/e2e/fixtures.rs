@@ -5,10 +5,9 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use libtest_mimic::Trial;
-use testbed::{MIB, Torch};
+use testbed::{MIB, Process, Torch};
 
 use crate::harness::{Job, Machine, gputrace_path, trials};
-use crate::process::Process;
 use crate::report::{Report, total};
 
 const DIRECTORY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/recordings");

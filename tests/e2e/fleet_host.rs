@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use testbed::{Output, Process, eventually};
 
 use crate::harness::{Job, Machine, Need, gputrace_path};
-use crate::process::{Output, Process, eventually};
 
 pub const NEEDS: &[Need] = &[Need::Root, Need::Program("unshare"), Need::Program("nsenter")];
 

@@ -7,10 +7,9 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use anyhow::{Context, Result};
 use libtest_mimic::Trial;
 use serde_json::{Value, json};
-use testbed::{GIB, Gpu, MIB, Torch, read_perfetto_trace};
+use testbed::{GIB, Gpu, MIB, Process, Torch, read_perfetto_trace};
 
 use crate::harness::{Machine, Need, POLLS_MS, trials};
-use crate::process::Process;
 
 const HOSTILE: &str = "=1+1;<b>|\"x\",\n\x1b[31m 7";
 /// As it reads once its control characters are spelt out.

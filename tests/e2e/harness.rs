@@ -14,12 +14,11 @@ use anyhow::{Context, Result, ensure};
 use libtest_mimic::{Completion, Trial};
 use rustix::process::Signal;
 use tempfile::TempDir;
-use testbed::{Gpu, Simulator, Torch, Workloads, find_program};
+use testbed::{Gpu, Process, Simulator, Torch, Workloads, find_program};
 
 pub use testbed::gputrace_binary as gputrace_path;
 
 use crate::cgroup::Cgroup;
-use crate::process::Process;
 use crate::report::Report;
 
 /// Long enough for two polls of NVML's process lists, the slowest regular source.

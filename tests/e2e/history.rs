@@ -5,11 +5,10 @@ use std::os::unix::fs::MetadataExt;
 
 use anyhow::Result;
 use libtest_mimic::Trial;
-use testbed::{GIB, Gpu, MIB};
+use testbed::{GIB, Gpu, MIB, Process, eventually};
 
 use crate::fleet_host::{Daemon, FleetHost, NEEDS};
 use crate::harness::{Job, Machine, Need, gputrace_path, trials};
-use crate::process::{Process, eventually};
 use crate::report::Report;
 
 const HISTORY: &str = "/var/lib/gputrace";

@@ -5,10 +5,9 @@ use std::fs;
 use anyhow::Result;
 use libtest_mimic::Trial;
 use serde_json::json;
-use testbed::{GIB, Gpu};
+use testbed::{GIB, Gpu, Process};
 
 use crate::harness::{Machine, Need, await_polls, trials};
-use crate::process::Process;
 use crate::verbs::assert_says;
 
 pub fn trials() -> Vec<Trial> {

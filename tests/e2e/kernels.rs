@@ -2,10 +2,9 @@
 
 use anyhow::Result;
 use libtest_mimic::Trial;
-use testbed::{GIB, Gpu, MIB};
+use testbed::{GIB, Gpu, MIB, Output};
 
 use crate::harness::{Machine, Need, await_polls, trials};
-use crate::process::Output;
 use crate::report::Report;
 
 pub fn trials() -> Vec<Trial> {

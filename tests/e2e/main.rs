@@ -38,7 +38,6 @@ mod overlays;
 mod packages;
 mod page;
 mod phases;
-mod process;
 mod prometheus;
 mod python_stacks;
 mod random_calls;

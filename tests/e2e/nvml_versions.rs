@@ -5,10 +5,9 @@ use std::os::unix::fs::symlink;
 
 use anyhow::Result;
 use libtest_mimic::Trial;
-use testbed::{GIB, Gpu, MIB};
+use testbed::{GIB, Gpu, MIB, Process};
 
 use crate::harness::{Machine, Need, POLLS_MS, await_polls, gputrace_path, trials};
-use crate::process::Process;
 use crate::report::Report;
 
 pub fn trials() -> Vec<Trial> {

@@ -4,10 +4,9 @@ use std::fs;
 
 use anyhow::Result;
 use libtest_mimic::Trial;
-use testbed::{MIB, Torch};
+use testbed::{MIB, Torch, eventually};
 
 use crate::harness::{Job, Machine, Need, trial, trials};
-use crate::process::eventually;
 use crate::report::Report;
 
 /// `overlay LOWER NAME` mounts one at `NAME`, with its changes in memory.

@@ -7,10 +7,9 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 use libtest_mimic::Trial;
-use testbed::{MIB, OldGlibc};
+use testbed::{MIB, OldGlibc, Output, Process, eventually};
 
 use crate::harness::{Machine, Need, await_polls, gputrace_path, trials};
-use crate::process::{Output, Process, eventually};
 use crate::report::Report;
 
 const UNIT: &str = include_str!("../../deploy/gputrace.service");

@@ -9,12 +9,11 @@ use libtest_mimic::Trial;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 use tempfile::TempDir;
-use testbed::{GIB, Gpu, MIB, Torch, prometheus_program};
+use testbed::{GIB, Gpu, MIB, Process, Torch, eventually, prometheus_program};
 
 use crate::cgroup::Cgroup;
 use crate::fleet_host::{self, Daemon, FleetHost};
 use crate::harness::{Job, Machine, Need, gputrace_path, trials};
-use crate::process::{Process, eventually};
 
 pub fn trials() -> Vec<Trial> {
     let debian = Need::Program("apt-get");

@@ -8,12 +8,11 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use libtest_mimic::Trial;
 use serde_json::Value;
-use testbed::Interpreter;
+use testbed::{Interpreter, Output};
 use tracer_common::python::{self, FILE_BYTES, Layout, MAX_FRAMES};
 
 use crate::harness::{Job, Machine, Need, trial, trials};
 use crate::launch::PYTHON;
-use crate::process::Output;
 use crate::report::Report;
 
 const MICROMAMBA: Need = Need::Program("micromamba");

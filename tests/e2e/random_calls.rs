@@ -6,9 +6,9 @@ use std::io::Write;
 
 use anyhow::Result;
 use libtest_mimic::Trial;
+use testbed::Process;
 
 use crate::harness::{Machine, Need, trial};
-use crate::process::Process;
 use crate::random_job::{
     Action, Block, Choice, DEVICES, Kind, MAX_BLOCKS, METRICS, Peaks, RandomJob, SLOTS, SPAN_BYTES, Step,
 };

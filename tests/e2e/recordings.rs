@@ -6,10 +6,9 @@ use std::process::Command;
 use anyhow::Result;
 use libtest_mimic::Trial;
 use rustix::process::Signal;
-use testbed::{GIB, Torch};
+use testbed::{GIB, Process, Torch, eventually};
 
 use crate::harness::{MODES, Machine, Need, gputrace_path, torch_trials, trials};
-use crate::process::{Process, eventually};
 use crate::verbs::assert_says;
 
 const FORMATS: [&str; 10] =

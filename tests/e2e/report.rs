@@ -2,9 +2,7 @@
 
 use anyhow::{Context, Result};
 use serde_json::Value;
-use testbed::{Gpu, MIB};
-
-use crate::process::Output;
+use testbed::{Gpu, MIB, Output};
 
 /// The sum of one field over a list's entries.
 pub fn total<'a>(entries: impl IntoIterator<Item = &'a Value>, field: &str) -> u64 {

@@ -9,9 +9,9 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use libtest_mimic::Trial;
 use rustix::process::Signal;
+use testbed::{Process, eventually};
 
 use crate::harness::{Job, Machine, Need, await_polls, trials};
-use crate::process::{Process, eventually};
 
 /// From before gputrace has parsed its arguments until well after it has attached.
 const KILL_DELAYS_MS: [u64; 10] = [0, 2, 5, 10, 20, 40, 80, 120, 200, 400];

@@ -3,10 +3,9 @@
 use anyhow::Result;
 use libtest_mimic::Trial;
 use rustix::process::Signal;
-use testbed::{Gpu, MIB};
+use testbed::{Gpu, MIB, eventually};
 
 use crate::harness::{Machine, Need, trials};
-use crate::process::eventually;
 
 const CONTEXT_MIB: u64 = Gpu::CONTEXT_BYTES / MIB;
 

@@ -2,11 +2,10 @@
 
 use anyhow::{Context, Result, ensure};
 use libtest_mimic::Trial;
-use testbed::Torch;
+use testbed::{Torch, eventually};
 
 use crate::fleet_host::{self, FleetHost};
 use crate::harness::{Job, Machine, Need, gputrace_path, trials};
-use crate::process::eventually;
 
 /// Runs its arguments, and then says how they ended and whether the terminal's modes are as before.
 const WATCH: &str = r#"modes=$(stty -g); sh -c 'echo $$ >/var/log/pid; exec "$@"' sh "$@"; status=$?

@@ -3,10 +3,9 @@
 use anyhow::{Context, Result};
 use libtest_mimic::Trial;
 use serde_json::{Value, json};
-use testbed::{Gpu, MIB, Torch};
+use testbed::{Gpu, MIB, Output, Torch};
 
 use crate::harness::{MODES, Machine, POLLS_MS, await_polls, torch_trials};
-use crate::process::Output;
 use crate::report::{Report, Scope};
 
 const METRICS: [(&str, &str); 2] =

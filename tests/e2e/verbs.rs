@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::Result;
+use testbed::{Output, Process};
 
 use crate::harness::{Job, Machine, gputrace_path};
-use crate::process::{Output, Process};
 use crate::report::Report;
 
 /// A summary as one line, so that a phrase is found wherever it was wrapped or padded.

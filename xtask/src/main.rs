@@ -6,9 +6,6 @@ mod ebpf;
 mod gpu_check;
 mod host;
 mod package;
-#[expect(dead_code, reason = "the end-to-end tests use the rest")]
-#[path = "../../tests/e2e/process.rs"]
-mod process;
 mod test;
 mod vm_test;
 

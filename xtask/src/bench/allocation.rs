@@ -4,13 +4,10 @@ use std::{path::Path, process::Command};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
-use testbed::Simulator;
+use testbed::{Output, Process, Simulator};
 
 use super::{Outcome, Rig, Row, Verdict, statistics::quantile};
-use crate::{
-    host,
-    process::{Output, Process},
-};
+use crate::host;
 
 const TARGET_RATIO: f64 = 2.5;
 const BATCHES: u64 = 20;

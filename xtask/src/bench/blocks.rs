@@ -3,13 +3,13 @@
 use anyhow::Result;
 use rustix::process::Signal;
 use serde_json::Value;
+use testbed::Process;
 
 use super::{
     Rig, Row, Verdict,
     rig::Training,
     statistics::{Median, quantile},
 };
-use crate::process::Process;
 
 /// Long enough to take in a few of gputrace's polls.
 pub const STEPS_A_BLOCK: usize = 30;

@@ -4,9 +4,9 @@ use std::{hint::black_box, time::Duration};
 
 use anyhow::{Result, ensure};
 use rustix::time::{ClockId, clock_gettime};
+use testbed::eventually;
 
 use super::{Outcome, Rig, Row, Verdict, daemon::Daemon, statistics::Median};
-use crate::process::eventually;
 
 const TARGET_PERCENT: f64 = 1.0;
 /// Below the size of a huge page, so that each page faults.

@@ -9,10 +9,9 @@ use std::{
 
 use anyhow::{Context, Result};
 use tempfile::TempDir;
-use testbed::{Gpu, Simulator};
+use testbed::{Gpu, Process, Simulator};
 
 use super::{Rig, rig::field};
-use crate::process::Process;
 
 pub const DEVICES: u64 = 8;
 

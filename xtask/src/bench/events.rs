@@ -1,9 +1,9 @@
 //! Counts the events that `--stacks --phases` loses while a job makes tensors at a high, steady rate.
 
 use anyhow::{Context, Result, ensure};
+use testbed::Process;
 
 use super::{Outcome, Rig, Row, Verdict, detail::OPTIONS, rig::Training};
-use crate::process::Process;
 
 const TARGET_EVENTS_A_SECOND: f64 = 500_000.0;
 /// The job aims a little higher, so that a stall near its end does not leave it short.

@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use testbed::MIB;
+use testbed::{MIB, eventually};
 
 use super::{
     Outcome, Rig, Row, Verdict,
@@ -14,7 +14,6 @@ use super::{
     scale::LINEAR_RATIO,
     statistics::quantile,
 };
-use crate::process::eventually;
 
 const GPU_PROCESSES: u64 = 64;
 const OTHER_PROCESSES: u64 = 2000;

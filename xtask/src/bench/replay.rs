@@ -7,9 +7,9 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use testbed::Process;
 
 use super::{Outcome, Rig, Row, Verdict, detail::OPTIONS, rig::Training};
-use crate::process::Process;
 
 const TARGET_EVENTS_A_SECOND: f64 = 2e6;
 const TARGET_BYTES_AN_EVENT: f64 = 16.0;

@@ -10,9 +10,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use tempfile::TempDir;
-use testbed::{Gpu, RealDriver, Torch, Workloads};
-
-use crate::process::Process;
+use testbed::{Gpu, Process, RealDriver, Torch, Workloads};
 
 pub struct Rig {
     pub gputrace: PathBuf,

@@ -4,10 +4,9 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use serde_json::Value;
-use testbed::Simulator;
+use testbed::{Process, Simulator};
 
 use super::{Outcome, Rig, Row, Verdict};
-use crate::process::Process;
 
 const ALLOCATIONS: u64 = 1_000_000;
 const ALLOCATION_BYTES: u64 = 512;
