@@ -18,7 +18,7 @@ mod step_lines;
 mod top;
 mod trace;
 
-use std::{fmt::Display, io::Write, process::ExitCode};
+use std::{fmt::Display, io::Write, process::ExitCode, time::Instant};
 
 use clap::Parser;
 
@@ -46,7 +46,7 @@ pub fn main() -> ExitCode {
         }
     };
     if arguments.verbose {
-        env_logger::Builder::new().parse_filters("warn,gputrace=debug,tracer_ebpf=debug").init();
+        start_logging();
     }
     let outcome = match arguments.verb {
         Some(Verb::Report(options)) => report::run(&options),
@@ -65,6 +65,18 @@ pub fn main() -> ExitCode {
     // SAFETY: it has no precondition. Exit handlers are skipped because a vendor library's would
     // wait for a thread that hangs inside it.
     unsafe { libc::_exit(status.into()) }
+}
+
+fn start_logging() {
+    let began = Instant::now();
+    env_logger::Builder::new()
+        .parse_filters("warn,gputrace=debug,tracer_ebpf=debug")
+        .format(move |out, record| {
+            // A message may hold a path that the job chose.
+            let message = printable(&record.args().to_string());
+            writeln!(out, "[{:.3} s] {message}", began.elapsed().as_secs_f64())
+        })
+        .init();
 }
 
 /// A line on standard error. A closed terminal must not stop the reports from being written.

@@ -1,4 +1,4 @@
-//! Times an allocation and a free on NVIDIA's driver library, under gputrace and under bpftrace.
+//! Times an allocation and a free on NVIDIA's driver library, under gputrace, bpftrace and empty probes.
 
 use std::{path::Path, process::Command};
 
@@ -6,10 +6,11 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use testbed::{Output, Process, Simulator};
 
-use super::{Outcome, Rig, Row, Verdict, statistics::quantile};
+use super::{Outcome, Rig, Row, Verdict, floor::Floor, statistics::quantile};
 use crate::host;
 
-const TARGET_RATIO: f64 = 2.5;
+const TARGET_TIMES_CHEAPER: f64 = 3.0;
+const TARGET_TIMES_THE_FLOOR: f64 = 1.15;
 const BATCHES: u64 = 20;
 const PAIRS_A_BATCH: u64 = 5000;
 
@@ -19,38 +20,52 @@ pub fn run(rig: &Rig) -> Result<Outcome> {
     let driver = rig.use_real_driver()?;
     let script = format!("try init repeat {BATCHES} {{ pairs {PAIRS_A_BATCH} 64M }}");
     let calls = BATCHES * PAIRS_A_BATCH;
+    let mut verbose = rig.command(&rig.gputrace);
+    verbose.arg("--verbose");
+    let (log, _) = under_gputrace(rig, verbose, "try init")?;
     let rounds = rig.rounds(10);
-    let mut samples_us = [const { Vec::new() }; 3];
+    let mut samples_us = [const { Vec::new() }; 4];
     for _ in 0..rounds {
-        let bare = finish(rig.command(&rig.workloads.scripted).arg(&script))?;
+        let alone = || finish(rig.command(&rig.workloads.scripted).arg(&script));
+        let bare = alone()?;
+        let empty = Floor::in_place_of(&log.stderr).and_then(|_floor| alone())?;
         let (ours, report) = under_gputrace(rig, rig.command(&rig.gputrace), &script)?;
         let failures = report["failed_allocations"].as_array().context("the report lists no failures")?;
         let seen: u64 = failures.iter().filter_map(|failure| failure["count"].as_u64()).sum();
         ensure!(seen == calls, "gputrace saw {seen} of {calls} allocations");
         let theirs = under_bpftrace(rig, rig.command("bpftrace"), &driver, &script)?;
         ensure!(theirs.numbers("@failed:") == [calls], "bpftrace missed allocations:\n{theirs}");
-        for (samples, output) in samples_us.iter_mut().zip([bare, ours, theirs]) {
+        for (samples, output) in samples_us.iter_mut().zip([bare, empty, ours, theirs]) {
             for batch in output.stdout.iter().filter_map(|line| line.strip_prefix("pairs ")) {
                 samples.push(batch.split(' ').next().unwrap_or_default().parse::<f64>()? / 1000.0);
             }
         }
     }
     let at = |fraction| samples_us.each_ref().map(|samples| quantile(samples, fraction));
-    let ([bare_us, ours_us, theirs_us], [_, our_median_us, their_median_us]) = (at(0.0), at(0.5));
-    let ratio = theirs_us / ours_us;
+    let [bare_us, empty_us, ours_us, theirs_us] = at(0.0);
+    let [_, empty_median_us, our_median_us, their_median_us] = at(0.5);
+    let (times_cheaper, times_the_floor) = (theirs_us / ours_us, ours_us / empty_us);
     let version = finish(Command::new("bpftrace").arg("--version"))?.stdout.concat();
     Ok(Outcome {
-        rows: vec![Row {
-            work: "An allocation and a free on NVIDIA's libcuda",
-            target: format!("at least {TARGET_RATIO} times cheaper than bpftrace"),
-            measured: format!(
-                "{ratio:.2} times: {ours_us:.2} µs against {theirs_us:.2} µs ({bare_us:.2} µs untraced)"
-            ),
-            verdict: Verdict::met_if(ratio >= TARGET_RATIO),
-        }],
+        rows: vec![
+            Row {
+                work: "An allocation and a free on NVIDIA's libcuda",
+                target: format!("at least {TARGET_TIMES_CHEAPER} times cheaper than bpftrace"),
+                measured: format!(
+                    "{times_cheaper:.2} times: {ours_us:.2} µs against {theirs_us:.2} µs ({bare_us:.2} µs untraced)"
+                ),
+                verdict: Verdict::met_if(times_cheaper >= TARGET_TIMES_CHEAPER),
+            },
+            Row {
+                work: "The same, beside empty programs on the same instructions",
+                target: format!("within {TARGET_TIMES_THE_FLOOR} times"),
+                measured: format!("{times_the_floor:.2} times: {ours_us:.2} µs against {empty_us:.2} µs"),
+                verdict: Verdict::met_if(times_the_floor <= TARGET_TIMES_THE_FLOOR),
+            },
+        ],
         method: format!(
             "the job's thread CPU time, best of {} batches of {PAIRS_A_BATCH} pairs in {rounds} interleaved runs \
-             of each tracer (medians: {our_median_us:.2} and {their_median_us:.2} µs). With no device the calls \
+             of each (medians: {our_median_us:.2}, {their_median_us:.2} and, empty, {empty_median_us:.2} µs). With no device the calls \
              fail at once, so the time is the probes'. Both counted every allocation, and gputrace lost no event. \
              {version} runs `tests/bench/peak.bt`, which gave gputrace's peak on the simulated driver.",
             samples_us[0].len()

@@ -1,9 +1,11 @@
-//! Times blocks of training steps in one process, under three conditions in turn.
+//! Times blocks of training steps in one process, under several conditions in turn.
+
+use std::process::Command;
 
 use anyhow::Result;
 use rustix::process::Signal;
 use serde_json::Value;
-use testbed::Process;
+use testbed::{Output, Process};
 
 use super::{
     Rig, Row, Verdict,
@@ -24,18 +26,12 @@ pub enum Condition {
     /// What the traced block is judged beside.
     Control,
     Traced,
+    /// Empty programs in place of gputrace's.
+    Empty,
 }
 use Condition::{Baseline, Control, Traced};
 
-/// Every order, so that neither drift nor what ran just before favours one kind of block.
-const ORDERS: [[Condition; 3]; 6] = [
-    [Baseline, Control, Traced],
-    [Control, Traced, Baseline],
-    [Traced, Baseline, Control],
-    [Traced, Control, Baseline],
-    [Control, Baseline, Traced],
-    [Baseline, Traced, Control],
-];
+pub const USUAL_CONDITIONS: &[Condition] = &[Baseline, Control, Traced];
 
 /// Reduces a block's step times to one figure.
 pub type Summary = fn(&[f64]) -> f64;
@@ -49,15 +45,24 @@ pub fn total(seconds: &[f64]) -> f64 {
 }
 
 /// Each round's step times, by condition.
-pub struct Rounds(Vec<[Vec<f64>; 3]>);
+pub struct Rounds(Vec<[Vec<f64>; 4]>);
 
 impl Rounds {
     /// `block` has the job take [`STEPS_TAKEN`] steps, and gives what it printed.
-    pub fn measure(count: usize, mut block: impl FnMut(Condition) -> Result<Value>) -> Result<Self> {
-        let mut rounds = Vec::new();
-        for order in ORDERS.iter().cycle().take(count) {
-            let mut round: [Vec<f64>; 3] = Default::default();
-            for &condition in order {
+    pub fn measure(
+        count: usize,
+        conditions: &[Condition],
+        mut block: impl FnMut(Condition) -> Result<Value>,
+    ) -> Result<Self> {
+        let (mut rounds, mut order) = (Vec::new(), conditions.to_vec());
+        for index in 0..count {
+            // So that neither drift nor what ran just before favours one kind of block.
+            order.rotate_left(1);
+            if index % order.len() == 0 {
+                order.reverse();
+            }
+            let mut round: [Vec<f64>; 4] = Default::default();
+            for &condition in &order {
                 let step_seconds = &mut round[condition as usize];
                 *step_seconds = serde_json::from_value(block(condition)?["step_seconds"].take())?;
                 step_seconds.drain(..WARM_UP_STEPS);
@@ -76,17 +81,23 @@ impl Rounds {
         1000.0 * quantile(&seconds, 0.5)
     }
 
-    pub fn percent_slower(&self, condition: Condition, than: Condition, summarise: Summary) -> Median {
-        let ratios = self
-            .0
-            .iter()
-            .map(|round| summarise(&round[condition as usize]) / summarise(&round[than as usize]));
-        Median::of(&ratios.map(|ratio| 100.0 * (ratio - 1.0)).collect::<Vec<_>>())
+    pub fn percent_slower(&self, condition: Condition, summarise: Summary) -> Median {
+        self.median(|time| 100.0 * (time(condition) / time(Baseline) - 1.0), summarise)
+    }
+
+    /// What one condition adds to the baseline, as a multiple of what another adds.
+    pub fn times_the_cost(&self, condition: Condition, of: Condition, summarise: Summary) -> Median {
+        self.median(|time| (time(condition) - time(Baseline)) / (time(of) - time(Baseline)), summarise)
+    }
+
+    fn median(&self, figure: impl Fn(&dyn Fn(Condition) -> f64) -> f64, summarise: Summary) -> Median {
+        let figures = self.0.iter().map(|round| figure(&|condition| summarise(&round[condition as usize])));
+        Median::of(&figures.collect::<Vec<_>>())
     }
 
     /// For rounds whose control is a second baseline, and so shows the noise.
     pub fn against_baseline(&self, work: &'static str, target_percent: f64, summarise: Summary) -> Row {
-        let [traced, control] = [Traced, Control].map(|it| self.percent_slower(it, Baseline, summarise));
+        let [traced, control] = [Traced, Control].map(|it| self.percent_slower(it, summarise));
         Row {
             work,
             target: format!("at most {target_percent}% slower"),
@@ -109,20 +120,18 @@ pub fn block(job: &mut Process) -> Result<Value> {
     Training::advance(job, STEPS_TAKEN)
 }
 
-/// Does `work` with gputrace attached to `pid`, which leaves a report for the rig to take.
+/// Does `work` with `gputrace` attached to `pid`, which leaves a report for the rig to take.
 pub fn while_attached<T>(
     rig: &Rig,
-    training: &Training,
+    mut gputrace: Command,
     pid: u64,
     options: &[&str],
     work: impl FnOnce() -> Result<T>,
-) -> Result<T> {
-    let mut gputrace = training.gpu.command(&rig.gputrace);
+) -> Result<(T, Output)> {
     let mut tracer =
         Process::spawn(gputrace.args(rig.report_options()).args(options).args(["--pid", &pid.to_string()]))?;
     tracer.expect_on_stderr("gputrace: attached to")?;
     let outcome = work()?;
     tracer.signal(Signal::INT)?;
-    tracer.finish(0)?;
-    Ok(outcome)
+    Ok((outcome, tracer.finish(0)?))
 }

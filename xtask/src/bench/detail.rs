@@ -6,36 +6,46 @@ use serde_json::Value;
 use super::{
     Outcome, Rig, Row,
     blocks::{
-        Condition::{Baseline, Control, Traced},
-        Rounds, STEPS_TAKEN, Summary, at_most, block, low, show, total, while_attached,
+        Condition::{Baseline, Control, Empty, Traced},
+        Rounds, STEPS_TAKEN, Summary, at_most, block, low, total, while_attached,
     },
+    floor::Floor,
     rig::Training,
 };
 
 pub const OPTIONS: &[&str] = &["--stacks", "--phases"];
+const TARGET_RATIO: f64 = 0.75;
 
 pub fn run(rig: &Rig) -> Result<Outcome> {
     let training = Training::prepare()?;
     let (mut job, pid) = training.start(rig, &[])?;
-    let rounds = Rounds::measure(rig.rounds(60), |condition| match condition {
+    let gputrace = || training.gpu.command(&rig.gputrace);
+    let (_, log) = while_attached(rig, gputrace(), pid, &[OPTIONS, &["--verbose"]].concat(), || Ok(()))?;
+    let conditions = [Baseline, Control, Traced, Empty];
+    let rounds = Rounds::measure(rig.rounds(40), &conditions, |condition| match condition {
         Baseline => block(&mut job),
         Control => {
             job.send("history")?;
             block(&mut job)
         }
         Traced => {
-            let counters = while_attached(rig, &training, pid, OPTIONS, || block(&mut job))?;
+            let (counters, _) = while_attached(rig, gputrace(), pid, OPTIONS, || block(&mut job))?;
             ensure_was_detailed(&rig.take_report()?, &counters, STEPS_TAKEN)?;
             Ok(counters)
         }
+        Empty => Floor::in_place_of(&log.stderr).and_then(|_floor| block(&mut job)),
     })?;
     let row = |work, summarise: Summary| {
-        let [ours, theirs] = [Traced, Control].map(|it| rounds.percent_slower(it, Baseline, summarise));
+        let [ours, theirs, empty] = [Traced, Control, Empty].map(|it| rounds.percent_slower(it, summarise).value);
+        let [ratio, floor] = [Traced, Empty].map(|it| rounds.times_the_cost(it, Control, summarise));
         Row {
             work,
-            target: "no slower than with `_record_memory_history()`".into(),
-            measured: format!("{} against {}", show(&ours), show(&theirs)),
-            verdict: at_most(&rounds.percent_slower(Traced, Control, summarise), 0.0),
+            target: format!("at most {TARGET_RATIO} of what `_record_memory_history()` adds"),
+            measured: format!(
+                "{:.2} ({:.2} to {:.2}): {ours:+.1}% against {theirs:+.1}%; empty probes {:.2}, or {empty:+.1}%",
+                ratio.value, ratio.low, ratio.high, floor.value
+            ),
+            verdict: at_most(&ratio, TARGET_RATIO),
         }
     };
     Ok(Outcome {
@@ -45,8 +55,8 @@ pub fn run(rig: &Rig) -> Result<Outcome> {
         ],
         method: format!(
             "as `step`, at {:.1} ms a step. Each of {} rounds has a block under gputrace, one with PyTorch's \
-             history on at its defaults, and one with neither, which the figures are relative to. The result \
-             compares the first two round by round. gputrace saw every step and named the holders of the peak.",
+             history on at its defaults, one with empty programs on gputrace's probe sites, and one with none of \
+             these. gputrace saw every step and named the holders of the peak.",
             rounds.baseline_step_ms(),
             rounds.count(),
         ),

@@ -6,7 +6,9 @@ mod bystander;
 mod daemon;
 mod detail;
 mod events;
+mod faults;
 mod fleet;
+mod floor;
 mod footprint;
 mod launch;
 mod neighbour;
@@ -32,6 +34,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("allocation", allocation::run),
     ("step", step::run),
     ("detail", detail::run),
+    ("faults", faults::run),
     ("events", events::run),
     ("replay", replay::run),
     ("page", page::run),

@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::{
     Outcome, Rig,
-    blocks::{Condition, Rounds, block, low, while_attached},
+    blocks::{Condition, Rounds, USUAL_CONDITIONS, block, low, while_attached},
     detail::{OPTIONS, ensure_was_detailed},
     rig::Training,
 };
@@ -16,12 +16,13 @@ pub fn run(rig: &Rig) -> Result<Outcome> {
     let training = Training::prepare()?;
     let (mut neighbour, _) = training.start(rig, &[])?;
     let (mut job, pid) = training.start(rig, &[])?;
-    let rounds = Rounds::measure(rig.rounds(120), |condition| {
+    let rounds = Rounds::measure(rig.rounds(48), USUAL_CONDITIONS, |condition| {
         let mut take_turns = || Ok((Training::advance(&mut job, 1)?, block(&mut neighbour)?));
         if condition != Condition::Traced {
             return take_turns().map(|(_, timed)| timed);
         }
-        let (counters, timed) = while_attached(rig, &training, pid, OPTIONS, take_turns)?;
+        let gputrace = training.gpu.command(&rig.gputrace);
+let ((counters, timed), _) = while_attached(rig, gputrace, pid, OPTIONS, take_turns)?;
         ensure_was_detailed(&rig.take_report()?, &counters, 1)?;
         Ok(timed)
     })?;

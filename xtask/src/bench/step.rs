@@ -4,20 +4,21 @@ use anyhow::Result;
 
 use super::{
     Outcome, Rig,
-    blocks::{Condition, LOW_QUANTILE, Rounds, STEPS_A_BLOCK, block, low, total, while_attached},
+    blocks::{Condition, LOW_QUANTILE, Rounds, STEPS_A_BLOCK, USUAL_CONDITIONS, block, low, total, while_attached},
     rig::Training,
 };
 
-const TARGET_PERCENT: f64 = 1.0;
+const TARGET_PERCENT: f64 = 0.5;
 
 pub fn run(rig: &Rig) -> Result<Outcome> {
     let training = Training::prepare()?;
     let (mut job, pid) = training.start(rig, &[])?;
-    let rounds = Rounds::measure(rig.rounds(120), |condition| {
+    let rounds = Rounds::measure(rig.rounds(96), USUAL_CONDITIONS, |condition| {
         if condition != Condition::Traced {
             return block(&mut job);
         }
-        let counters = while_attached(rig, &training, pid, &[], || block(&mut job))?;
+        let gputrace = training.gpu.command(&rig.gputrace);
+let (counters, _) = while_attached(rig, gputrace, pid, &[], || block(&mut job))?;
         Training::ensure_was_read(&rig.take_report()?, &counters)?;
         Ok(counters)
     })?;

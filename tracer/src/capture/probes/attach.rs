@@ -110,6 +110,13 @@ impl Attacher {
     ) -> Result<Links> {
         // By descriptor, so that the probes land in the very file whose code was decoded.
         let path = format!("/proc/self/fd/{}", file.as_raw_fd());
+        log::debug!(
+            "attaching {} for pid {} at {:?} in {}",
+            program.name(),
+            pid.unwrap_or(0),
+            sites.iter().map(|(offset, _)| offset).collect::<Vec<_>>(),
+            std::fs::read_link(&path).unwrap_or_default().display(),
+        );
         let mut links = Links::default();
         if let Some(multi) =
             self.multi.as_mut().filter(|multi| pid.is_none() || multi.filters_whole_processes)

@@ -199,7 +199,7 @@ fn take_map<M: TryFrom<Map, Error = aya::maps::MapError>>(ebpf: &mut Ebpf, name:
 
 /// The verifier's log runs to pages, so it is shown only on request.
 fn explain(error: anyhow::Error) -> anyhow::Error {
-    log::debug!("{error:#}");
+    format!("{error:#}").lines().for_each(|line| log::debug!("{line}"));
     anyhow!(
         "the kernel refused the eBPF programs ({}); they need Linux 5.15 or later, and -v shows why",
         error.root_cause()
