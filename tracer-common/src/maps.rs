@@ -71,3 +71,12 @@ impl TorchWatch {
         fits.then_some((begin, used / 8))
     }
 }
+
+/// A sieve is an array beside a hash map, with a count of the keys that fall in each slot. Reading
+/// it takes no call into the kernel, which is most of the cost of finding that a key is absent.
+pub const SIEVE_SLOTS: u32 = 4096;
+
+#[inline(always)]
+pub fn sieve_slot(key: u64) -> u32 {
+    (key.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - SIEVE_SLOTS.ilog2())) as u32
+}

@@ -5,7 +5,7 @@ use aya_ebpf::{
     bindings::{BPF_ANY, BPF_F_NO_PREALLOC, pt_regs},
     helpers::generated::{bpf_get_attach_cookie, bpf_probe_read_user},
     macros::{map, uprobe, uretprobe},
-    maps::HashMap,
+    maps::{Array, HashMap},
     programs::{ProbeContext, RetProbeContext},
 };
 use tracer_common::{
@@ -17,12 +17,11 @@ use crate::{
     kernel::{current_tid, now_ns, read_user},
     native_stack, process, python_stack,
     ring::Record,
-    shared::{WANTS_STACKS, count_loss, entry},
+    shared::{WANTS_STACKS, clear, count_loss, entry},
     torch,
 };
 
 /// A call that has been entered and will be reported at its return.
-#[derive(Default)]
 struct Pending {
     /// The stack pointer at entry; zero when no call is pending.
     stack: u64,
@@ -32,9 +31,9 @@ struct Pending {
     last_argument: u64,
 }
 
-#[derive(Default)]
 struct Thread {
     pid: u32,
+    tid: u32,
     has_marked_process: u8,
     has_announced: u8,
     last_attachment: u16,
@@ -69,6 +68,10 @@ pub fn hook_hit(context: &ProbeContext) -> Option<(u32, u32)> {
 #[map]
 static THREADS: HashMap<u32, Thread> = HashMap::with_max_entries(65_536, BPF_F_NO_PREALLOC);
 
+/// Zeros to start a [`Thread`] from.
+#[map]
+static BLANK_THREAD: Array<Thread> = Array::with_max_entries(1, 0);
+
 /// Says whether the thread had made a probed call.
 #[inline(always)]
 pub fn forget_thread(tid: u32) -> bool {
@@ -81,14 +84,16 @@ fn current_thread() -> Option<&'static mut Thread> {
     if let Some(thread) = entry(&THREADS, &tid) {
         return Some(thread);
     }
-    let fresh = Thread { pid: process::current_or_joined(), ..Thread::default() };
-    if fresh.pid == 0 {
+    let pid = process::current_or_joined();
+    if pid == 0 {
         return None;
     }
-    if THREADS.insert(tid, fresh, BPF_ANY.into()).is_err() {
+    if THREADS.insert(tid, BLANK_THREAD.get(0)?, BPF_ANY.into()).is_err() {
         count_loss();
     }
-    entry(&THREADS, &tid)
+    let thread = entry(&THREADS, &tid)?;
+    (thread.pid, thread.tid) = (pid, tid);
+    Some(thread)
 }
 
 #[inline(always)]
@@ -105,7 +110,7 @@ fn decode(cookie: u64) -> CallCookie {
 
 /// The instruction and stack pointers.
 #[inline(always)]
-fn position(registers: *const pt_regs) -> (u64, u64) {
+pub fn position(registers: *const pt_regs) -> (u64, u64) {
     // SAFETY: a uprobe's context is the thread's registers.
     let registers = unsafe { &*registers };
     #[cfg(bpf_target_arch = "x86_64")]
@@ -129,6 +134,7 @@ fn call_entered(context: ProbeContext) -> u32 {
             record.submit_urgently();
         }
     }
+    let ids = (thread.pid, thread.tid);
     let pending =
         if cookie.has(CallCookie::RUNTIME) { &mut thread.in_runtime } else { &mut thread.in_driver };
     // Exports may call each other; the outermost call stands for them all.
@@ -145,48 +151,58 @@ fn call_entered(context: ProbeContext) -> u32 {
         (pending.stack, pending.cookie, pending.entered_ns) = (stack, raw_cookie, now_ns());
         // At entry, since the return probe is about to replace the return address on the stack.
         if WANTS_STACKS.load() != 0 && cookie.has(CallCookie::GROWS) {
-            native_stack::capture(&context, thread.pid, pending.arguments[1]);
+            native_stack::capture(&context, ids.0);
         }
     } else {
         (pending.stack, pending.entered_ns) = (0, 0);
-        report(thread.pid, pending, cookie, 0, 0);
+        report(ids, pending, cookie, 0, 0);
     }
     0
 }
 
-/// The stack is taken between two functions, so that one state reaches it and it is verified once.
 #[uretprobe]
 fn call_returned(context: RetProbeContext) -> u32 {
     let Some(thread) = entry(&THREADS, &current_tid()) else { return 0 };
-    let python_stack = if wants_stack(&context, thread) { python_stack::capture(thread.pid) } else { 0 };
-    report_return(&context, thread, python_stack);
+    let cookie = decode(cookie(&context));
+    let is_notable = context.ret::<u64>() as i32 != 0 || WANTS_STACKS.load() != 0;
+    if is_notable && python_stack::may_run_python(thread.pid) {
+        report_return_with_stack(&context, thread);
+    } else {
+        report_return(&context, thread, cookie, 0);
+    }
     0
 }
 
 /// The call that is returning, unless it is one made inside another.
 #[inline(always)]
-fn returning<'a>(context: &RetProbeContext, thread: &'a mut Thread) -> Option<&'a mut Pending> {
-    let is_runtime = decode(cookie(context)).has(CallCookie::RUNTIME);
-    let pending = if is_runtime { &mut thread.in_runtime } else { &mut thread.in_driver };
+fn returning<'a>(context: &RetProbeContext, thread: &'a mut Thread, cookie: CallCookie) -> Option<&'a mut Pending> {
+    let pending = if cookie.has(CallCookie::RUNTIME) { &mut thread.in_runtime } else { &mut thread.in_driver };
     let (_, stack) = position(context.regs);
     (pending.stack != 0 && stack >= pending.stack).then_some(pending)
 }
 
+/// Nothing but its arguments outlives the taking of the stack, so that is verified once.
 #[inline(never)]
-fn wants_stack(context: &RetProbeContext, thread: &mut Thread) -> bool {
-    returning(context, thread).is_some_and(|pending| decode(pending.cookie).has(CallCookie::GROWS))
-        && (context.ret::<u64>() as i32 != 0 || WANTS_STACKS.load() != 0)
+fn report_return_with_stack(context: &RetProbeContext, thread: &mut Thread) {
+    let python_stack = if is_growing(context, thread) { python_stack::capture(thread.pid) } else { 0 };
+    report_return(context, thread, decode(cookie(context)), python_stack);
 }
 
 #[inline(never)]
-fn report_return(context: &RetProbeContext, thread: &mut Thread, python_stack: u64) {
-    let pid = thread.pid;
-    let Some(pending) = returning(context, thread) else { return };
+fn is_growing(context: &RetProbeContext, thread: &mut Thread) -> bool {
+    returning(context, thread, decode(cookie(context)))
+        .is_some_and(|pending| decode(pending.cookie).has(CallCookie::GROWS))
+}
+
+#[inline(always)]
+fn report_return(context: &RetProbeContext, thread: &mut Thread, own_cookie: CallCookie, python_stack: u64) {
+    let ids = (thread.pid, thread.tid);
+    let Some(pending) = returning(context, thread, own_cookie) else { return };
     pending.stack = 0;
     let cookie = decode(pending.cookie);
     // The runtime call in which the driver was first seen has just been counted there.
     if !(cookie.has(CallCookie::RUNTIME) && uses_driver()) {
-        report(pid, pending, cookie, context.ret::<u64>() as i32, python_stack);
+        report(ids, pending, cookie, context.ret::<u64>() as i32, python_stack);
     }
 }
 
@@ -213,11 +229,11 @@ fn is_counted_layer(thread: &mut Thread, cookie: CallCookie) -> bool {
 }
 
 #[inline(always)]
-fn report(pid: u32, call: &Pending, cookie: CallCookie, status: i32, python_stack: u64) {
+fn report((pid, tid): (u32, u32), call: &Pending, cookie: CallCookie, status: i32, python_stack: u64) {
     if cookie.has(CallCookie::GROWS | CallCookie::SHRINKS) {
         torch::before_driver_change(pid, cookie.has(CallCookie::GROWS));
     }
-    let Some(mut record) = Record::<Call>::reserve(Kind::Call, pid) else { return };
+    let Some(mut record) = Record::<Call>::reserve_for(Kind::Call, pid, tid) else { return };
     let fields = record.fields();
     fields.entered_ns = call.entered_ns;
     fields.arguments = call.arguments;
@@ -235,7 +251,7 @@ fn report(pid: u32, call: &Pending, cookie: CallCookie, status: i32, python_stac
 
 #[inline(always)]
 fn fetch<const WORDS: usize>(call: &Pending, wanted: Fetch, into: &mut [u64; WORDS], status: i32) {
-    *into = [0; WORDS];
+    clear(into);
     // Spelled out, since the verifier loses track of an index that is checked and then reloaded.
     let address = match wanted.argument {
         0 => call.arguments[0],

@@ -17,11 +17,14 @@ use tracer_common::{
 use crate::{
     kernel::{Memory, now_ns},
     ring::Record,
-    shared::{add, count_loss, entry, raise, state, swap},
+    shared::{Sieve, add, count_loss, entry, raise, state, swap},
 };
 
 #[map]
 static ADDRESS_SPACES: HashMap<u64, AddressSpace> = HashMap::with_max_entries(32_768, BPF_F_NO_PREALLOC);
+
+#[map]
+static ADDRESS_SPACES_SIEVE: Sieve = Sieve::new();
 
 /// The tree's peak since the loader last cleared it, so that a timeline shows every spike.
 #[map]
@@ -40,14 +43,16 @@ pub fn follow(memory: Memory, pid: u32) {
         return;
     }
     let fresh = AddressSpace { pid: pid.into(), ..AddressSpace::default() };
+    ADDRESS_SPACES_SIEVE.count(memory.0, 1);
     let is_new = ADDRESS_SPACES.insert(memory.0, fresh, BPF_NOEXIST.into()).is_ok();
+    if !is_new {
+        ADDRESS_SPACES_SIEVE.count(memory.0, -1);
+    }
     let Some(space) = entry(&ADDRESS_SPACES, &memory.0) else { return count_loss() };
     if !is_new {
         return;
     }
-    set_counter(space, FILE, memory.pages(FILE));
-    set_counter(space, ANONYMOUS, memory.pages(ANONYMOUS));
-    set_counter(space, SHARED, memory.pages(SHARED));
+    set_all(space, |counter| memory.pages(counter));
     // An adopted process may have gone already, and then no event would come to remove it.
     if !memory.is_in_use() {
         release(memory, space);
@@ -66,24 +71,42 @@ pub fn count_threads(change: i64) {
 #[raw_tracepoint(tracepoint = "rss_stat")]
 fn rss_stat(context: RawTracePointContext) -> i32 {
     let memory = Memory(context.arg(0));
+    if !ADDRESS_SPACES_SIEVE.may_hold(memory.0) {
+        return 0;
+    }
     let Some(space) = entry(&ADDRESS_SPACES, &memory.0) else { return 0 };
     let counter = context.arg::<u64>(1) as usize & 3;
     if !memory.is_in_use() {
         release(memory, space);
     } else if counter != SWAPPED {
-        set_counter(space, counter, memory.pages(counter));
+        let pages = memory.pages(counter);
+        // The kernel batches its updates, so most events change nothing.
+        if space.counters[counter] != pages {
+            let change = set(space, counter, pages);
+            spread(space, change);
+        }
     }
     0
 }
 
+/// Returns the change. With a plain load and store, two threads would both add the same one.
 #[inline(always)]
-fn set_counter(space: &mut AddressSpace, counter: usize, pages: i64) {
-    // The kernel batches its updates, so most events change nothing.
-    if space.counters[counter] == pages {
-        return;
+fn set(space: &mut AddressSpace, counter: usize, pages: i64) -> i64 {
+    pages - swap(&mut space.counters[counter], pages)
+}
+
+#[inline(always)]
+fn set_all(space: &mut AddressSpace, pages: impl Fn(usize) -> i64) {
+    let mut change = 0;
+    for counter in [FILE, ANONYMOUS, SHARED] {
+        change += set(space, counter, pages(counter));
     }
-    // With a plain load and store, two threads would both add the same change.
-    let change = pages - swap(&mut space.counters[counter], pages);
+    spread(space, change);
+}
+
+/// Adds a change to the totals of the address space and of the tree.
+#[inline(always)]
+fn spread(space: &mut AddressSpace, change: i64) {
     shift(&mut space.resident, change);
     if let Some(state) = state() {
         let pages = shift(&mut state.resident, change);
@@ -110,14 +133,14 @@ fn note_level(gauge: &mut PageGauge, pages: i64) {
 
 #[inline(always)]
 fn release(memory: Memory, space: &mut AddressSpace) {
-    set_counter(space, FILE, 0);
-    set_counter(space, ANONYMOUS, 0);
-    set_counter(space, SHARED, 0);
+    set_all(space, |_| 0);
     if let Some(mut record) = Record::<AddressSpaceFreed>::reserve(Kind::AddressSpaceFreed, space.pid as u32)
     {
         record.fields().peak_pages = space.resident.peak_pages;
         record.fields().peak_at_ns = space.resident.peak_at_ns;
         record.submit();
     }
-    let _ = ADDRESS_SPACES.remove(memory.0);
+    if ADDRESS_SPACES.remove(memory.0).is_ok() {
+        ADDRESS_SPACES_SIEVE.count(memory.0, -1);
+    }
 }

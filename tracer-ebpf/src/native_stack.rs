@@ -10,7 +10,7 @@ use tracer_common::{
     records::Kind,
 };
 
-use crate::ring::{self, Record};
+use crate::{driver::position, ring::{self, Record}};
 
 const SMALLEST_PAGE_BYTES: u64 = 4096;
 const REGISTER_BYTES: usize = size_of::<pt_regs>();
@@ -18,7 +18,7 @@ const _: () = assert!(REGISTER_BYTES <= REGISTER_WORDS * 8);
 
 /// At the entry of a driver call that may take memory, with `--stacks`.
 #[inline(always)]
-pub fn capture(context: &ProbeContext, pid: u32, _bytes: u64) {
+pub fn capture(context: &ProbeContext, pid: u32) {
     // The rest of the ring is for the records that the figures depend on.
     if ring::is_over_half_full() {
         return;
@@ -29,7 +29,8 @@ pub fn capture(context: &ProbeContext, pid: u32, _bytes: u64) {
     // SAFETY: the destination is large enough, and the helper zeroes it if it cannot read the source.
     unsafe { bpf_probe_read_kernel(registers.cast(), REGISTER_BYTES as u32, context.regs.cast()) };
 
-    let start = stack_pointer(context) & !(CHUNK_BYTES as u64 - 1);
+    let (_, stack) = position(context.regs);
+    let start = stack & !(CHUNK_BYTES as u64 - 1);
     let (mut copied, mut is_readable) = (0, true);
     for (index, chunk) in fields.chunks.iter_mut().enumerate() {
         let address = start.wrapping_add((index * CHUNK_BYTES) as u64);
@@ -45,14 +46,4 @@ pub fn capture(context: &ProbeContext, pid: u32, _bytes: u64) {
     }
     (fields.address, fields.copied) = (start, copied);
     record.submit();
-}
-
-#[inline(always)]
-fn stack_pointer(context: &ProbeContext) -> u64 {
-    // SAFETY: a uprobe's context is the thread's registers.
-    let registers = unsafe { &*context.regs };
-    #[cfg(bpf_target_arch = "x86_64")]
-    return registers.rsp;
-    #[cfg(bpf_target_arch = "aarch64")]
-    return registers.sp;
 }

@@ -23,7 +23,7 @@ use tracer_common::{
 use crate::{
     kernel::{Task, current_tgid, current_tid, now_ns},
     ring::Record,
-    shared::{WANTS_STACKS, entry},
+    shared::{Sieve, WANTS_STACKS, entry},
     tensors::is_autograd_thread,
 };
 use window::{Stretch, Window};
@@ -40,6 +40,9 @@ const TIME_BETWEEN_CHECKS_NS: u64 = 1_000_000_000;
 /// Keyed by pid and filled by the loader.
 #[map]
 static PYTHON_INTERPRETERS: HashMap<u32, Interpreter> = HashMap::with_max_entries(4096, BPF_F_NO_PREALLOC);
+
+#[map]
+static PYTHON_INTERPRETERS_SIEVE: Sieve = Sieve::new();
 
 /// A thread's own room to work in. A CPU's would not do, since a uprobe can be preempted.
 #[repr(C)]
@@ -84,6 +87,11 @@ struct SentStack {
 /// Keyed by the hash of a stack's addresses. One that is evicted is sent again.
 #[map]
 static PYTHON_STACKS: LruHashMap<u64, SentStack> = LruHashMap::with_max_entries(16_384, 0);
+
+#[inline(always)]
+pub fn may_run_python(pid: u32) -> bool {
+    PYTHON_INTERPRETERS_SIEVE.may_hold(pid.into())
+}
 
 /// The key of the current thread's stack; zero if it has no Python frames.
 #[inline(always)]
@@ -161,6 +169,7 @@ fn mix(hash: u64, word: u64) -> u64 {
 #[inline(always)]
 pub fn inherit(parent_pid: u32, child_pid: u32) {
     if let Some(parent) = entry(&PYTHON_INTERPRETERS, &parent_pid) {
+        PYTHON_INTERPRETERS_SIEVE.count(child_pid.into(), 1);
         let _ = PYTHON_INTERPRETERS.insert(child_pid, *parent, BPF_ANY.into());
         renew(child_pid);
     }

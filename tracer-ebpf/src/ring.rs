@@ -3,7 +3,7 @@
 use aya_ebpf::{
     bindings::{BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP, BPF_RB_RING_SIZE},
     macros::map,
-    maps::{RingBuf, ring_buf::RingBufEntry},
+    maps::{PerCpuArray, RingBuf, ring_buf::RingBufEntry},
 };
 use tracer_common::records::{Header, Kind};
 
@@ -16,9 +16,15 @@ use crate::{
 #[map]
 static RING: RingBuf = RingBuf::with_byte_size(0, 0);
 
-/// Waking the reader triples the cost of a probed call, so it mostly wakes on its own timer. It
-/// is woken only as the backlog passes each multiple of this, in case it is asleep.
-const WAKE_EVERY_BYTES: u64 = 256 << 10;
+/// Waking the reader triples the cost of a probed call, so it mostly wakes on its own timer. It is
+/// woken only when it is this far behind.
+const WAKING_BACKLOG_BYTES: u64 = 256 << 10;
+/// Each CPU looks at the backlog when it has written this much.
+const LOOK_EVERY_BYTES: u64 = 16 << 10;
+
+/// Since the CPU last looked at the backlog. A count that preemption spoils only puts off a look.
+#[map]
+static WRITTEN_BYTES: PerCpuArray<u64> = PerCpuArray::with_max_entries(1, 0);
 
 /// A reserved record with its header written. `T` must start with a [`Header`].
 pub struct Record<T: 'static>(RingBufEntry<T>);
@@ -26,11 +32,16 @@ pub struct Record<T: 'static>(RingBufEntry<T>);
 impl<T> Record<T> {
     #[inline(always)]
     pub fn reserve(kind: Kind, pid: u32) -> Option<Self> {
+        Self::reserve_for(kind, pid, current_tid())
+    }
+
+    #[inline(always)]
+    pub fn reserve_for(kind: Kind, pid: u32, tid: u32) -> Option<Self> {
         let Some(mut entry) = RING.reserve::<T>(0) else {
             count_loss();
             return None;
         };
-        let header = Header { kind: kind as u32, pid, at_ns: now_ns(), thread: current_tid().into() };
+        let header = Header { kind: kind as u32, pid, at_ns: now_ns(), thread: tid.into() };
         // SAFETY: every record type is `repr(C)` and starts with a header.
         unsafe { entry.as_mut_ptr().cast::<Header>().write(header) };
         Some(Self(entry))
@@ -44,11 +55,19 @@ impl<T> Record<T> {
 
     #[inline(always)]
     pub fn submit(self) {
-        let backlog_bytes = RING.query(BPF_RB_AVAIL_DATA.into());
-        let own_bytes = size_of::<T>() as u64 + 8;
-        let has_passed_mark =
-            backlog_bytes >= WAKE_EVERY_BYTES && backlog_bytes % WAKE_EVERY_BYTES < own_bytes;
-        self.0.submit(if has_passed_mark { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP }.into());
+        let mut flags = BPF_RB_NO_WAKEUP;
+        if let Some(written_bytes) = WRITTEN_BYTES.get_ptr_mut(0) {
+            // SAFETY: an array's values live as long as the map.
+            let written_bytes = unsafe { &mut *written_bytes };
+            *written_bytes += size_of::<T>() as u64;
+            if *written_bytes >= LOOK_EVERY_BYTES {
+                *written_bytes = 0;
+                if RING.query(BPF_RB_AVAIL_DATA.into()) >= WAKING_BACKLOG_BYTES {
+                    flags = BPF_RB_FORCE_WAKEUP;
+                }
+            }
+        }
+        self.0.submit(flags.into());
     }
 
     #[inline(always)]

@@ -10,7 +10,7 @@ use aya_ebpf::{
     macros::map,
     maps::{Array, HashMap},
 };
-use tracer_common::maps::State;
+use tracer_common::maps::{SIEVE_SLOTS, State, sieve_slot};
 
 #[map]
 static STATE: Array<State> = Array::with_max_entries(1, 0);
@@ -34,6 +34,37 @@ pub fn state() -> Option<&'static mut State> {
 pub fn entry<K, V>(map: &'static HashMap<K, V>, key: &K) -> Option<&'static mut V> {
     // SAFETY: the kernel keeps a value's memory valid until the program ends, even if it is deleted.
     map.get_ptr_mut(key).map(|value| unsafe { &mut *value })
+}
+
+/// See [`SIEVE_SLOTS`].
+#[repr(transparent)]
+pub struct Sieve(Array<i64>);
+
+impl Sieve {
+    pub const fn new() -> Self {
+        Self(Array::with_max_entries(SIEVE_SLOTS, 0))
+    }
+
+    #[inline(always)]
+    pub fn may_hold(&self, key: u64) -> bool {
+        self.0.get(sieve_slot(key)).is_some_and(|count| *count != 0)
+    }
+
+    /// A key is counted in before it enters the map, and counted out after it has left.
+    #[inline(always)]
+    pub fn count(&self, key: u64, change: i64) {
+        if let Some(count) = self.0.get_ptr_mut(sieve_slot(key)) {
+            // SAFETY: an array's values live as long as the map.
+            add(unsafe { &mut *count }, change);
+        }
+    }
+}
+
+/// Plain stores would become a call to a loop over bytes, which is slow to run and to verify.
+#[inline(always)]
+pub fn clear(words: &mut [u64]) {
+    // SAFETY: a reference is valid and aligned.
+    words.iter_mut().for_each(|word| unsafe { core::ptr::from_mut(word).write_volatile(0) });
 }
 
 /// Notes that something went unrecorded, so that no figure claims to be exact.

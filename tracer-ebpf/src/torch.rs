@@ -17,13 +17,16 @@ use crate::{
     kernel::{read, read_user},
     process,
     ring::Record,
-    shared::entry,
+    shared::{Sieve, entry},
 };
 
 /// Keyed by pid and filled by the loader. A forked child has no entry, so the stale copy of its
 /// parent's counters is never read.
 #[map]
 static TORCH_WATCHES: HashMap<u32, TorchWatch> = HashMap::with_max_entries(4096, BPF_F_NO_PREALLOC);
+
+#[map]
+static TORCH_WATCHES_SIEVE: Sieve = Sieve::new();
 
 #[inline(always)]
 pub fn forget(pid: u32) {
@@ -33,6 +36,9 @@ pub fn forget(pid: u32) {
 /// Copies the counters at each rise of the driver's total, and before its first fall.
 #[inline(always)]
 pub fn before_driver_change(pid: u32, is_growth: bool) {
+    if !TORCH_WATCHES_SIEVE.may_hold(pid.into()) {
+        return;
+    }
     let Some(watch) = entry(&TORCH_WATCHES, &pid) else { return };
     if is_growth || watch.has_grown != 0 {
         watch.has_grown = is_growth.into();

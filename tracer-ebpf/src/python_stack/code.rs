@@ -26,7 +26,7 @@ use super::{
 use crate::{
     kernel::{current_tid, now_ns},
     ring::write_quietly,
-    shared::{add, swap},
+    shared::{add, clear, swap},
 };
 
 /// The loader keeps the code of two generations, so this bounds its memory.
@@ -161,8 +161,7 @@ fn copy_end<const BYTES: usize>(to: &mut [u8; BYTES], span: &Span) -> i64 {
 
 #[inline(always)]
 fn mix_end(hash: u64, span: &Span, sample: &mut [u64; SAMPLE_BYTES / 8]) -> u64 {
-    // SAFETY: a reference is valid. Plain stores would become a call to a loop over bytes.
-    sample.iter_mut().for_each(|word| unsafe { core::ptr::from_mut(word).write_volatile(0) });
+    clear(sample);
     copy_end::<SAMPLE_BYTES>(zerocopy::transmute_mut!(&mut *sample), span);
     sample.iter().fold(hash ^ u64::from(span.bytes) << 32, |hash, &word| mix(hash, word))
 }

@@ -254,7 +254,9 @@ impl Inspector {
                 self.torch.poll(Occasion::End, &self.sink);
                 self.sweep();
                 self.read_cgroup();
-                let _ = answer.send(self.discovery.take_links());
+                let mut links = self.discovery.take_links();
+                links.push(self.loads.take());
+                let _ = answer.send(links);
                 // The tracepoints must outlast the last reading of the kernel's totals.
                 return std::mem::forget(self);
             }

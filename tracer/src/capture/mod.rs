@@ -59,6 +59,8 @@ const FINISH_PATIENCE: Duration = Duration::from_secs(1);
 /// Naming frames means reading the symbols of libraries of a gigabyte.
 const UNWINDING_PATIENCE: Duration = Duration::from_secs(20);
 
+const NO_THREAD: &str = "cannot start a thread; raise the limit on processes";
+
 #[derive(Default)]
 pub struct Settings {
     /// For a whole host.
@@ -290,7 +292,7 @@ fn return_probe_problem(attacher: &mut Attacher) -> Option<String> {
 fn spawn(name: &str, sink: &Arc<Sink>, work: impl FnOnce(&Sink) + Send + 'static) -> Result<()> {
     let sink = sink.clone();
     let thread = std::thread::Builder::new().name(name.to_owned()).spawn(move || work(&sink));
-    thread.map(drop).context("cannot start a thread; raise the limit on processes")
+    thread.map(drop).context(NO_THREAD)
 }
 
 /// glibc keeps what is freed inside its heap until it is asked for it.

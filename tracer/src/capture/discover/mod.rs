@@ -248,6 +248,7 @@ impl Discovery {
         let mut links = Links::default();
         self.probed_files.drain().for_each(|(_, file)| links.extend(file.links));
         self.process_links.drain().for_each(|(_, (_, own))| links.extend(own));
+        links.push(self.writes.take());
         links
     }
 

@@ -64,6 +64,11 @@ impl Links {
         self.0.extend(other.0);
     }
 
+    /// Takes in anything else that is slow to close.
+    pub fn push(&mut self, other: impl Any + Send) {
+        self.0.push(Box::new(other));
+    }
+
     /// Each removal waits for the kernel's readers, and those waits can overlap.
     pub fn detach(mut self) {
         const THREADS: usize = 32;
@@ -121,7 +126,7 @@ impl Attacher {
         if let Some(multi) =
             self.multi.as_mut().filter(|multi| pid.is_none() || multi.filters_whole_processes)
         {
-            links.0.push(Box::new(multi.attach(program.name(), &CString::new(path)?, sites, pid)?));
+            links.push(multi.attach(program.name(), &CString::new(path)?, sites, pid)?);
             return Ok(links);
         }
         let uprobe: &mut UProbe =
@@ -136,7 +141,7 @@ impl Attacher {
                 cookie: Some(cookie),
             };
             let id = uprobe.attach(point, &path, scope)?;
-            links.0.push(Box::new(uprobe.take_link(id)?));
+            links.push(uprobe.take_link(id)?);
         }
         Ok(links)
     }

@@ -3,6 +3,7 @@
 pub mod attach;
 mod btf;
 pub mod catalog;
+pub mod maps;
 mod multi_link;
 pub mod ring;
 pub mod seccomp;
@@ -12,22 +13,25 @@ pub mod totals;
 use std::{
     io::Read,
     os::fd::{AsFd, OwnedFd},
+    panic::resume_unwind,
+    thread,
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
 use aya::{
     Btf, Ebpf, EbpfLoader,
-    maps::{Array, HashMap, Map, MapData, RingBuf},
+    maps::{Array, HashMap, MapData, RingBuf},
     programs::{Iter, Program, RawTracePoint},
 };
 use aya_log::EbpfLogger;
 use rustix::thread::CapabilitySet;
 use tracer_common::maps::{State, TorchWatch};
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::IntoBytes;
 
-use super::{Settings, stacks::python::Interpreters, target::Target};
+use super::{NO_THREAD, Settings, stacks::python::Interpreters, target::Target};
 use crate::model::Pid;
 use attach::{Attacher, Uprobe};
+use maps::{MapValue, PidMap, take_map};
 use multi_link::MultiPrograms;
 use totals::KernelTotals;
 
@@ -44,15 +48,7 @@ const DETAILED_RING_BYTES: u32 = 16 << 20;
 /// A pass can miss a child that is forked during it, so passes repeat until one finds nothing.
 const MAX_ADOPTION_PASSES: usize = 16;
 
-/// Lets a type of plain integers be a map's value.
-#[derive(Clone, Copy)]
-#[repr(transparent)]
-pub struct MapValue<T>(pub T);
-
-// SAFETY: `FromBytes` and `IntoBytes` mean that every bit pattern is valid and none is padding.
-unsafe impl<T: Copy + FromBytes + IntoBytes + 'static> aya::Pod for MapValue<T> {}
-
-pub type TorchWatches = HashMap<MapData, Pid, MapValue<TorchWatch>>;
+pub type TorchWatches = PidMap<TorchWatch>;
 
 pub struct Probes {
     pub attacher: Attacher,
@@ -95,23 +91,16 @@ impl Probes {
             )
             .load(OBJECT)
             .map_err(|error| explain(error.into()))?;
-        let multi = MultiPrograms::new(OBJECT, &ebpf, Uprobe::TorchCountersEnding.name())?;
-
-        // Exits first: a process must not be able to join the tree and leave it unseen.
-        let mut lifecycle_programs = Vec::new();
-        for name in ["sched_process_exit", "sched_process_exec", "sched_process_fork"] {
-            lifecycle_programs.push(attach_tracepoint(&mut ebpf, name).map_err(explain)?);
-        }
-        attach_tracepoint(&mut ebpf, "signal_deliver").map_err(explain)?;
-        // Only a kernel built without the out-of-memory killer lacks it.
-        let _ = attach_tracepoint(&mut ebpf, "mark_victim").map_err(explain);
-        let host_memory = if offsets.mm_rss_stride == 0 {
-            Err(anyhow!("this kernel counts resident memory in a way that is not known"))
-        } else {
-            attach_tracepoint(&mut ebpf, "rss_stat").map_err(explain)
-        };
+        let has_faults = offsets.mm_rss_stride != 0;
+        // Parsing the kernel's types takes as long as verifying the programs, so the two overlap.
+        let (started, kernel_types) = thread::scope(|scope| {
+            let starting = thread::Builder::new().spawn_scoped(scope, || start(&mut ebpf, has_faults));
+            let kernel_types = Btf::from_sys_fs();
+            (starting.map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic))), kernel_types)
+        });
+        let Started { multi, lifecycle_programs, host_memory } = started.context(NO_THREAD)??;
         let adopt: &mut Iter = ebpf.program_mut("adopt").context("no adopt program")?.try_into()?;
-        adopt.load("task", &Btf::from_sys_fs()?).map_err(|error| explain(error.into()))?;
+        adopt.load("task", &kernel_types?).map_err(|error| explain(error.into()))?;
 
         // aya has parsed and dropped the kernel's types, which took some 20 MiB.
         super::release_free_memory();
@@ -119,7 +108,7 @@ impl Probes {
         let address_spaces = take_map(&mut ebpf, "ADDRESS_SPACES")?;
         Ok(Self {
             ring: take_map(&mut ebpf, "RING")?,
-            torch_watches: take_map(&mut ebpf, "TORCH_WATCHES")?,
+            torch_watches: PidMap::take(&mut ebpf, "TORCH_WATCHES")?,
             interpreters: Interpreters::new(&mut ebpf)?,
             totals: KernelTotals {
                 state: take_map::<Array<_, _>>(&mut ebpf, "STATE")?,
@@ -185,16 +174,35 @@ impl Attacher {
     }
 }
 
+struct Started {
+    multi: Option<MultiPrograms>,
+    lifecycle_programs: Vec<OwnedFd>,
+    host_memory: Result<OwnedFd>,
+}
+
+/// Attaches the programs that run whatever the job does.
+fn start(ebpf: &mut Ebpf, has_faults: bool) -> Result<Started> {
+    let multi = MultiPrograms::new(OBJECT, ebpf, Uprobe::CallEntered.name())?;
+    let mut attach = |name| attach_tracepoint(ebpf, name).map_err(explain);
+    // Exits first: a process must not be able to join the tree and leave it unseen.
+    let lifecycle = ["sched_process_exit", "sched_process_exec", "sched_process_fork"];
+    let lifecycle_programs = lifecycle.into_iter().map(&mut attach).collect::<Result<_>>()?;
+    attach("signal_deliver")?;
+    // Only a kernel built without the out-of-memory killer lacks it.
+    let _ = attach("mark_victim");
+    let host_memory = if has_faults {
+        attach("rss_stat")
+    } else {
+        Err(anyhow!("this kernel counts resident memory in a way that is not known"))
+    };
+    Ok(Started { multi, lifecycle_programs, host_memory })
+}
+
 fn attach_tracepoint(ebpf: &mut Ebpf, name: &str) -> Result<OwnedFd> {
     let program: &mut RawTracePoint = ebpf.program_mut(name).context("no such program")?.try_into()?;
     program.load()?;
     program.attach(name).with_context(|| format!("cannot attach to {name}"))?;
     Ok(program.fd()?.as_fd().try_clone_to_owned()?)
-}
-
-fn take_map<M: TryFrom<Map, Error = aya::maps::MapError>>(ebpf: &mut Ebpf, name: &str) -> Result<M> {
-    let map = ebpf.take_map(name).with_context(|| format!("no map {name}"))?;
-    Ok(map.try_into()?)
 }
 
 /// The verifier's log runs to pages, so it is shown only on request.

@@ -8,7 +8,7 @@ use std::{
 use aya::maps::{Array, HashMap, MapData};
 use tracer_common::maps::{AddressSpace, PageGauge, State};
 
-use super::MapValue;
+use super::maps::MapValue;
 use crate::{
     capture::sink::Sink,
     model::event::{ProcessChange, Resident, What},

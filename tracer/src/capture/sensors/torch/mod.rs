@@ -12,7 +12,7 @@ use crate::{
         clock::now_ns,
         discover::{Discovery, Loaded},
         memory::{Memory, ProcessMemory},
-        probes::{MapValue, TorchWatches, attach::Uprobe},
+        probes::{TorchWatches, attach::Uprobe},
         sink::Sink,
     },
     model::{
@@ -157,7 +157,7 @@ impl TorchSensor {
         let is_watched = self
             .watches
             .as_mut()
-            .is_some_and(|watches| watches.insert(pid, MapValue(allocator.watch()), 0).is_ok());
+            .is_some_and(|watches| watches.insert(pid, allocator.watch()).is_ok());
         let mut sees_errors = false;
         for loaded in if is_watched { discovery.libraries_of(pid) } else { Vec::new() } {
             let hooks = &loaded.library.hooks;
@@ -200,8 +200,7 @@ impl TorchSensor {
                 && std::mem::replace(&mut process.watched, (watch.vectors[0], watch.in_use_offset))
                     != process.watched
             {
-                // Only if it is still there: the kernel removes it as the process ends.
-                let _ = watches.insert(pid, MapValue(watch), aya_obj::generated::BPF_EXIST.into());
+                watches.replace(pid, watch);
             }
         }
         if !readings.is_empty() {

@@ -5,24 +5,23 @@ mod layout;
 mod lines;
 
 use anyhow::{Context, Result};
-use aya::maps::{HashMap, MapData};
 use tracer_common::python::Interpreter;
 
 use crate::{
     capture::{
         clock::now_ns,
         discover::{Loaded, mapping::Mapping},
-        probes::MapValue,
+        probes::maps::PidMap,
     },
     model::Pid,
 };
 pub use assembler::Assembler;
 
-pub struct Interpreters(HashMap<MapData, Pid, MapValue<Interpreter>>);
+pub struct Interpreters(PidMap<Interpreter>);
 
 impl Interpreters {
     pub fn new(ebpf: &mut aya::Ebpf) -> Result<Self> {
-        Ok(Self(ebpf.take_map("PYTHON_INTERPRETERS").context("no map PYTHON_INTERPRETERS")?.try_into()?))
+        PidMap::take(ebpf, "PYTHON_INTERPRETERS").map(Self)
     }
 
     /// The error says why this process will have no Python stacks.
@@ -33,7 +32,7 @@ impl Interpreters {
         if self.is_watching(mapping.pid) {
             return Ok(());
         }
-        let _ = self.0.remove(&mapping.pid);
+        self.0.remove(mapping.pid);
         let (linked_runtime, _) = library.python_runtime.as_ref().context("it is not CPython")?;
         let entry = Interpreter {
             layout: layout::of(library)?,
@@ -42,10 +41,10 @@ impl Interpreters {
             mapping_start: mapping.start,
             inode: mapping.file.inode,
         };
-        self.0.insert(mapping.pid, MapValue(entry), 0).context("there are too many Python processes")?;
+        self.0.insert(mapping.pid, entry).context("there are too many Python processes")?;
         // The programs remove an entry at the exit, unless that came first.
         if has_exited(mapping.pid) {
-            let _ = self.0.remove(&mapping.pid);
+            self.0.remove(mapping.pid);
         }
         Ok(())
     }
@@ -53,7 +52,7 @@ impl Interpreters {
     /// The first interpreter to be mapped is the one that runs: an extension may bring a second
     /// `libpython` with it. An entry outlives an exec, so its file must still be there.
     fn is_watching(&self, pid: Pid) -> bool {
-        self.0.get(&pid, 0).is_ok_and(|MapValue(known)| {
+        self.0.get(pid).is_some_and(|known| {
             Mapping::all_of(pid)
                 .iter()
                 .any(|mapping| (mapping.start, mapping.file.inode) == (known.mapping_start, known.inode))
