@@ -56,24 +56,23 @@ fn a_flood_while_gputrace_is_stopped() -> Result<()> {
     Ok(())
 }
 
-/// Fills the tracer's hash tables of that size with keys that no task has, which spares the host
+/// Fills the tracer's tables of that size with ids that no task has, which spares the host
 /// tens of thousands of real ones.
 fn fill_tables(tracer_pid: u64, entries: u32) -> Result<()> {
     const BPF_MAP_UPDATE_ELEM: libc::c_long = 2;
     let tracer = pidfd_open(Pid::from_raw(tracer_pid.try_into()?).context("a pid")?, PidfdFlags::empty())?;
-    let value = [0_u8; 4096];
+    let value = [u8::MAX; 4096];
     let mut filled = 0;
     for descriptor in fs::read_dir(format!("/proc/{tracer_pid}/fdinfo"))? {
         let descriptor = descriptor?;
         let info = fs::read_to_string(descriptor.path()).unwrap_or_default();
-        if !info.contains("map_type:\t1\nkey_size:\t4\n")
-            || !info.contains(&format!("max_entries:\t{entries}\n"))
-        {
+        if !info.contains("key_size:\t4\n") || !info.contains(&format!("max_entries:\t{entries}\n")) {
             continue;
         }
         let number = descriptor.file_name().to_string_lossy().parse()?;
         let table = pidfd_getfd(&tracer, number, PidfdGetfdFlags::empty())?;
-        for key in u32::MAX - entries..u32::MAX {
+        let is_array = info.contains("map_type:\t2\n");
+        for key in if is_array { 0..entries } else { u32::MAX - entries..u32::MAX } {
             let request = [table.as_raw_fd() as u64, &raw const key as u64, value.as_ptr() as u64, 0];
             // SAFETY: the kernel only reads the request, the key and a value shorter than ours.
             unsafe { libc::syscall(libc::SYS_bpf, BPF_MAP_UPDATE_ELEM, &request, size_of_val(&request)) };
@@ -96,7 +95,7 @@ fn assert_full_table_is_admitted(entries: u32, work: &str) -> Result<Report> {
 }
 
 fn a_full_table_of_threads() -> Result<()> {
-    assert_full_table_is_admitted(65_536, "thread { device 0 alloc a 1G }").map(drop)
+    assert_full_table_is_admitted(16_384, "thread { device 0 alloc a 1G }").map(drop)
 }
 
 fn a_full_table_of_processes() -> Result<()> {

@@ -76,7 +76,8 @@ impl TorchWatch {
 /// it takes no call into the kernel, which is most of the cost of finding that a key is absent.
 pub const SIEVE_SLOTS: u32 = 4096;
 
+/// Spreads keys evenly over a power of two of slots.
 #[inline(always)]
-pub fn sieve_slot(key: u64) -> u32 {
-    (key.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - SIEVE_SLOTS.ilog2())) as u32
+pub fn scatter(key: u64, slots: u32) -> u32 {
+    (key.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - slots.ilog2())) as u32
 }

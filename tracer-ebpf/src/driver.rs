@@ -2,98 +2,32 @@
 
 use aya_ebpf::{
     EbpfContext,
-    bindings::{BPF_ANY, BPF_F_NO_PREALLOC, pt_regs},
+    bindings::pt_regs,
     helpers::generated::{bpf_get_attach_cookie, bpf_probe_read_user},
-    macros::{map, uprobe, uretprobe},
-    maps::{Array, HashMap},
+    macros::{uprobe, uretprobe},
     programs::{ProbeContext, RetProbeContext},
 };
 use tracer_common::{
     cookie::{CallCookie, Fetch, HookCookie},
-    records::{CALL_ARGUMENTS, Call, Header, Kind},
+    records::{Call, Header, Kind},
 };
 
 use crate::{
     kernel::{current_tid, now_ns, read_user},
     native_stack, process, python_stack,
     ring::Record,
-    shared::{WANTS_STACKS, clear, count_loss, entry},
+    shared::{WANTS_STACKS, clear, count_loss},
+    threads::{self, Pending, Thread},
     torch,
 };
-
-/// A call that has been entered and will be reported at its return.
-struct Pending {
-    /// The stack pointer at entry; zero when no call is pending.
-    stack: u64,
-    cookie: u64,
-    entered_ns: u64,
-    arguments: [u64; CALL_ARGUMENTS],
-    last_argument: u64,
-}
-
-struct Thread {
-    pid: u32,
-    tid: u32,
-    has_marked_process: u8,
-    has_announced: u8,
-    last_attachment: u16,
-    last_site: u64,
-    in_driver: Pending,
-    in_runtime: Pending,
-}
-
-impl Thread {
-    /// Whether this hit is the last one again, through another attachment to the same file. Two
-    /// overlay mounts of one library cannot be told apart from outside.
-    #[inline(always)]
-    fn repeats(&mut self, site: u64, attachment: u16) -> bool {
-        if site == self.last_site && attachment != self.last_attachment {
-            return true;
-        }
-        (self.last_site, self.last_attachment) = (site, attachment);
-        false
-    }
-}
 
 /// The pid and the cookie's value, for a hit in the tree that is not a repeat.
 #[inline(always)]
 pub fn hook_hit(context: &ProbeContext) -> Option<(u32, u32)> {
     let cookie: HookCookie = zerocopy::transmute!(cookie(context));
-    let thread = current_thread()?;
+    let thread = threads::current()?;
     (!thread.repeats(position(context.regs).0, cookie.attachment as u16))
         .then_some((thread.pid, cookie.value))
-}
-
-/// Keyed by thread id in the host's namespace.
-#[map]
-static THREADS: HashMap<u32, Thread> = HashMap::with_max_entries(65_536, BPF_F_NO_PREALLOC);
-
-/// Zeros to start a [`Thread`] from.
-#[map]
-static BLANK_THREAD: Array<Thread> = Array::with_max_entries(1, 0);
-
-/// Says whether the thread had made a probed call.
-#[inline(always)]
-pub fn forget_thread(tid: u32) -> bool {
-    THREADS.remove(tid).is_ok()
-}
-
-#[inline(always)]
-fn current_thread() -> Option<&'static mut Thread> {
-    let tid = current_tid();
-    if let Some(thread) = entry(&THREADS, &tid) {
-        return Some(thread);
-    }
-    let pid = process::current_or_joined();
-    if pid == 0 {
-        return None;
-    }
-    if THREADS.insert(tid, BLANK_THREAD.get(0)?, BPF_ANY.into()).is_err() {
-        count_loss();
-    }
-    let thread = entry(&THREADS, &tid)?;
-    (thread.pid, thread.tid) = (pid, tid);
-    Some(thread)
 }
 
 #[inline(always)]
@@ -121,7 +55,7 @@ pub fn position(registers: *const pt_regs) -> (u64, u64) {
 
 #[uprobe]
 fn call_entered(context: ProbeContext) -> u32 {
-    let Some(thread) = current_thread() else { return 0 };
+    let Some(thread) = threads::current() else { return 0 };
     let raw_cookie = cookie(&context);
     let cookie = decode(raw_cookie);
     let (site, stack) = position(context.regs);
@@ -134,7 +68,7 @@ fn call_entered(context: ProbeContext) -> u32 {
             record.submit_urgently();
         }
     }
-    let ids = (thread.pid, thread.tid);
+    let ids = thread.ids();
     let pending =
         if cookie.has(CallCookie::RUNTIME) { &mut thread.in_runtime } else { &mut thread.in_driver };
     // Exports may call each other; the outermost call stands for them all.
@@ -162,7 +96,7 @@ fn call_entered(context: ProbeContext) -> u32 {
 
 #[uretprobe]
 fn call_returned(context: RetProbeContext) -> u32 {
-    let Some(thread) = entry(&THREADS, &current_tid()) else { return 0 };
+    let Some(thread) = threads::find(current_tid()) else { return 0 };
     let cookie = decode(cookie(&context));
     let is_notable = context.ret::<u64>() as i32 != 0 || WANTS_STACKS.load() != 0;
     if is_notable && python_stack::may_run_python(thread.pid) {
@@ -175,8 +109,13 @@ fn call_returned(context: RetProbeContext) -> u32 {
 
 /// The call that is returning, unless it is one made inside another.
 #[inline(always)]
-fn returning<'a>(context: &RetProbeContext, thread: &'a mut Thread, cookie: CallCookie) -> Option<&'a mut Pending> {
-    let pending = if cookie.has(CallCookie::RUNTIME) { &mut thread.in_runtime } else { &mut thread.in_driver };
+fn returning<'a>(
+    context: &RetProbeContext,
+    thread: &'a mut Thread,
+    cookie: CallCookie,
+) -> Option<&'a mut Pending> {
+    let pending =
+        if cookie.has(CallCookie::RUNTIME) { &mut thread.in_runtime } else { &mut thread.in_driver };
     let (_, stack) = position(context.regs);
     (pending.stack != 0 && stack >= pending.stack).then_some(pending)
 }
@@ -196,7 +135,7 @@ fn is_growing(context: &RetProbeContext, thread: &mut Thread) -> bool {
 
 #[inline(always)]
 fn report_return(context: &RetProbeContext, thread: &mut Thread, own_cookie: CallCookie, python_stack: u64) {
-    let ids = (thread.pid, thread.tid);
+    let ids = thread.ids();
     let Some(pending) = returning(context, thread, own_cookie) else { return };
     pending.stack = 0;
     let cookie = decode(pending.cookie);

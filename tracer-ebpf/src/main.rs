@@ -16,6 +16,7 @@ mod ranges;
 mod ring;
 mod shared;
 mod tensors;
+mod threads;
 mod torch;
 
 #[panic_handler]

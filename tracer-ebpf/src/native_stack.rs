@@ -10,7 +10,10 @@ use tracer_common::{
     records::Kind,
 };
 
-use crate::{driver::position, ring::{self, Record}};
+use crate::{
+    driver::position,
+    ring::{self, Record},
+};
 
 const SMALLEST_PAGE_BYTES: u64 = 4096;
 const REGISTER_BYTES: usize = size_of::<pt_regs>();

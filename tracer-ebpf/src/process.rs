@@ -15,12 +15,12 @@ use tracer_common::{
 };
 
 use crate::{
-    driver, host_memory,
+    host_memory,
     kernel::{Task, current_tgid, current_tid, read},
     python_stack,
     ring::{Record, announce},
     shared::{WANTS_EVERYONE, count_loss, entry, state},
-    torch,
+    threads, torch,
 };
 
 pub struct Process {
@@ -156,8 +156,8 @@ fn sched_process_exec(context: RawTracePointContext) -> i32 {
     let task = Task::current();
     process.uses_driver = 0;
     // A thread that is not the leader takes the leader's id as it execs.
-    driver::forget_thread(context.arg::<u64>(1) as u32);
-    driver::forget_thread(current_tid());
+    threads::forget(context.arg::<u64>(1) as u32);
+    threads::forget(current_tid());
     python_stack::forget_thread(current_tid());
     python_stack::renew(process.pid);
     torch::forget(process.pid);
@@ -179,10 +179,12 @@ fn sched_process_exec(context: RawTracePointContext) -> i32 {
 
 #[raw_tracepoint(tracepoint = "sched_process_exit")]
 fn sched_process_exit(context: RawTracePointContext) -> i32 {
+    // First, since another thread may just have taken the process out of the tree.
+    let has_called = threads::forget(current_tid());
+    python_stack::forget_thread(current_tid());
     let Some(pid) = current().map(|process| process.pid) else { return 0 };
     host_memory::count_threads(-1);
-    python_stack::forget_thread(current_tid());
-    if driver::forget_thread(current_tid()) {
+    if has_called {
         announce(Kind::ThreadExited, pid);
     }
     if !Task::current().has_live_threads() {

@@ -10,7 +10,7 @@ use aya_ebpf::{
     macros::map,
     maps::{Array, HashMap},
 };
-use tracer_common::maps::{SIEVE_SLOTS, State, sieve_slot};
+use tracer_common::maps::{SIEVE_SLOTS, State, scatter};
 
 #[map]
 static STATE: Array<State> = Array::with_max_entries(1, 0);
@@ -47,13 +47,13 @@ impl Sieve {
 
     #[inline(always)]
     pub fn may_hold(&self, key: u64) -> bool {
-        self.0.get(sieve_slot(key)).is_some_and(|count| *count != 0)
+        self.0.get(scatter(key, SIEVE_SLOTS)).is_some_and(|count| *count != 0)
     }
 
     /// A key is counted in before it enters the map, and counted out after it has left.
     #[inline(always)]
     pub fn count(&self, key: u64, change: i64) {
-        if let Some(count) = self.0.get_ptr_mut(sieve_slot(key)) {
+        if let Some(count) = self.0.get_ptr_mut(scatter(key, SIEVE_SLOTS)) {
             // SAFETY: an array's values live as long as the map.
             add(unsafe { &mut *count }, change);
         }
@@ -90,6 +90,13 @@ pub fn swap(word: &mut i64, value: i64) -> i64 {
     unsafe { atomic_xchg::<i64, { SeqCst }>(word, value) }
 }
 
+/// Stores `value` if the word is `expected`, and returns what it was.
+#[inline(always)]
+pub fn replace(word: &mut i64, expected: i64, value: i64) -> i64 {
+    // SAFETY: a reference is valid and aligned.
+    unsafe { atomic_cxchg::<i64, { SeqCst }, { SeqCst }>(word, expected, value) }.0
+}
+
 /// Raises `word` to `value` and says whether that was a rise.
 #[inline(always)]
 pub fn raise(word: &mut i64, value: i64) -> bool {
@@ -99,8 +106,7 @@ pub fn raise(word: &mut i64, value: i64) -> bool {
         if seen >= value {
             return false;
         }
-        // SAFETY: a reference is valid and aligned.
-        let (now, _) = unsafe { atomic_cxchg::<i64, { SeqCst }, { SeqCst }>(word, seen, value) };
+        let now = replace(word, seen, value);
         if now == seen {
             return true;
         }

@@ -36,7 +36,8 @@ pub fn run(rig: &Rig) -> Result<Outcome> {
         Empty => Floor::in_place_of(&log.stderr).and_then(|_floor| block(&mut job)),
     })?;
     let row = |work, summarise: Summary| {
-        let [ours, theirs, empty] = [Traced, Control, Empty].map(|it| rounds.percent_slower(it, summarise).value);
+        let [ours, theirs, empty] =
+            [Traced, Control, Empty].map(|it| rounds.percent_slower(it, summarise).value);
         let [ratio, floor] = [Traced, Empty].map(|it| rounds.times_the_cost(it, Control, summarise));
         Row {
             work,

@@ -39,7 +39,8 @@ pub fn run(rig: &Rig) -> Result<Outcome> {
     ] {
         let mut interrupt = || {
             let step = || Training::advance(&mut job, 5).map(|_| Instant::now());
-            let (signalled, _) = while_attached(rig, training.gpu.command(&rig.gputrace), pid, options, step)?;
+            let (signalled, _) =
+                while_attached(rig, training.gpu.command(&rig.gputrace), pid, options, step)?;
             let seconds = signalled.elapsed().as_secs_f64();
             rig.take_report().map(|_| seconds)
         };

@@ -22,7 +22,7 @@ pub fn run(rig: &Rig) -> Result<Outcome> {
             return take_turns().map(|(_, timed)| timed);
         }
         let gputrace = training.gpu.command(&rig.gputrace);
-let ((counters, timed), _) = while_attached(rig, gputrace, pid, OPTIONS, take_turns)?;
+        let ((counters, timed), _) = while_attached(rig, gputrace, pid, OPTIONS, take_turns)?;
         ensure_was_detailed(&rig.take_report()?, &counters, 1)?;
         Ok(timed)
     })?;

@@ -4,7 +4,9 @@ use anyhow::Result;
 
 use super::{
     Outcome, Rig,
-    blocks::{Condition, LOW_QUANTILE, Rounds, STEPS_A_BLOCK, USUAL_CONDITIONS, block, low, total, while_attached},
+    blocks::{
+        Condition, LOW_QUANTILE, Rounds, STEPS_A_BLOCK, USUAL_CONDITIONS, block, low, total, while_attached,
+    },
     rig::Training,
 };
 
@@ -18,7 +20,7 @@ pub fn run(rig: &Rig) -> Result<Outcome> {
             return block(&mut job);
         }
         let gputrace = training.gpu.command(&rig.gputrace);
-let (counters, _) = while_attached(rig, gputrace, pid, &[], || block(&mut job))?;
+        let (counters, _) = while_attached(rig, gputrace, pid, &[], || block(&mut job))?;
         Training::ensure_was_read(&rig.take_report()?, &counters)?;
         Ok(counters)
     })?;

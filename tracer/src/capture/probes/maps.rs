@@ -6,7 +6,7 @@ use aya::{
     maps::{Array, HashMap, Map, MapData, MapError},
 };
 use aya_obj::generated::BPF_EXIST;
-use tracer_common::maps::sieve_slot;
+use tracer_common::maps::{SIEVE_SLOTS, scatter};
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::model::Pid;
@@ -41,7 +41,7 @@ impl<T: Copy + FromBytes + IntoBytes + 'static> PidMap<T> {
     }
 
     pub fn insert(&mut self, pid: Pid, value: T) -> Result<(), MapError> {
-        self.sieve.set(sieve_slot(pid.into()), 1, 0)?;
+        self.sieve.set(scatter(pid.into(), SIEVE_SLOTS), 1, 0)?;
         self.values.insert(pid, MapValue(value), 0)
     }
 

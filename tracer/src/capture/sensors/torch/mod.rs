@@ -154,10 +154,8 @@ impl TorchSensor {
             process.state = State::Inherited;
             return;
         }
-        let is_watched = self
-            .watches
-            .as_mut()
-            .is_some_and(|watches| watches.insert(pid, allocator.watch()).is_ok());
+        let is_watched =
+            self.watches.as_mut().is_some_and(|watches| watches.insert(pid, allocator.watch()).is_ok());
         let mut sees_errors = false;
         for loaded in if is_watched { discovery.libraries_of(pid) } else { Vec::new() } {
             let hooks = &loaded.library.hooks;
