@@ -8,6 +8,7 @@ use testbed::{GIB, MIB};
 
 use crate::drm_host::{DrmHost, NEEDS, VRAM_BYTES, assert_reason, call, device, on_host};
 use crate::harness::{Machine, Need, await_polls, trials};
+use crate::report::Report;
 
 const REAL_HIP: &[Need] = &[Need::Root, Need::Program("python3"), Need::Library("libamdhip64.so.5")];
 
@@ -19,6 +20,7 @@ pub fn trials() -> Vec<Trial> {
         counters_that_stand_still_are_flagged,
         a_malformed_file_costs_one_figure,
         partitions_and_apus_are_told_apart_and_sleepers_left_alone,
+        an_apu_without_vram_is_read_and_its_partitions_keep_their_ids,
         host_pids_are_mapped_into_gputraces_namespace,
     ];
     trials.extend(trials![REAL_HIP; the_real_librarys_failed_calls_are_listed_once]);
@@ -166,7 +168,7 @@ fn add_partitioned_card_and_sleeping_apu(host: &DrmHost) -> Result<()> {
     host.add_node(2, 129, 128 << 8 | 1, "unique_id 128")?;
     host.set(128, "mem_info_vram_used", 5 * GIB)?;
     host.add_amd(3, 140)?;
-    host.add_node(3, 140, 140 << 8, "gfx_target_version 110003\nunique_id 0")?;
+    host.add_node(3, 140, 140 << 8, "gfx_target_version 110700\nunique_id 0")?;
     host.set(140, "mem_info_vram_used", MIB)?;
     host.set(140, "mem_info_gtt_used", GIB)?;
     host.set(140, "mem_info_gtt_total", 8 * GIB)?;
@@ -187,8 +189,7 @@ fn partitions_and_apus_are_told_apart_and_sleepers_left_alone() -> Result<()> {
         first.peak("gpu_device").assert_unavailable();
         second.peak("gpu_allocations").assert_exact(GIB);
         second.peak("gpu_process").assert_bytes(GIB + MIB);
-        let whole = report.list("devices").iter().find(|it| it["vendor"] == "amd" && it["index"].is_null());
-        assert_eq!(whole.context("no whole card")?["used_bytes"], 5 * GIB);
+        assert_eq!(whole_card(&report)?["used_bytes"], 5 * GIB);
         apu.peak("gpu_device").assert_bytes(GIB + MIB);
         assert_eq!(apu.json["shares_host_memory"], true);
         assert_eq!(apu.json["utilisation"]["max_percent"], 0);
@@ -196,6 +197,32 @@ fn partitions_and_apus_are_told_apart_and_sleepers_left_alone() -> Result<()> {
         assert_eq!(apu.json["uuid"], format!("GPU-0000:8c:00.0@{host_name}"));
         Ok(())
     })
+}
+
+/// The MI300A, under a kernel that gives each partition an id.
+fn an_apu_without_vram_is_read_and_its_partitions_keep_their_ids() -> Result<()> {
+    on_host(|host| {
+        host.add_amd(1, 128)?;
+        host.add_card(129, "amdgpu_xcp", None)?;
+        for (partition, minor) in (0..).zip([128, 129]) {
+            let properties = format!("gfx_target_version 90402\ndevice_id 29856\nunique_id {minor}");
+            host.add_node(1 + partition, minor, 128 << 8 | partition, &properties)?;
+        }
+        ["mem_info_vram_total", "mem_info_vram_used"].iter().try_for_each(|file| host.remove(128, file))?;
+        host.set(128, "mem_info_gtt_total", 96 * GIB)?;
+        host.set(128, "mem_info_gtt_used", 3 * GIB)?;
+        let (tracer, _) = host.launch("ROCR_VISIBLE_DEVICES=GPU-0000000000000080; hipMalloc &a 1G")?;
+        await_polls();
+        let report = tracer.finish()?;
+        device(&report, "amd", 0).peak("gpu_allocations").assert_exact(GIB);
+        assert_eq!(whole_card(&report)?["used_bytes"], 3 * GIB);
+        Ok(())
+    })
+}
+
+fn whole_card(report: &Report) -> Result<&serde_json::Value> {
+    let whole = report.list("devices").iter().find(|it| it["vendor"] == "amd" && it["index"].is_null());
+    whole.context("no whole card")
 }
 
 fn descendants(pid: u64) -> Vec<u64> {

@@ -62,7 +62,15 @@ fn write(path: &Path, content: impl Display) -> Result<()> {
 impl DrmHost {
     /// Sets a file of the device behind a render node.
     pub fn set(&self, minor: u32, file: &str, content: impl Display) -> Result<()> {
-        write(&self.class.join(format!("drm/renderD{minor}/device/{file}")), content)
+        write(&self.device_file(minor, file), content)
+    }
+
+    pub fn remove(&self, minor: u32, file: &str) -> Result<()> {
+        Ok(fs::remove_file(self.device_file(minor, file))?)
+    }
+
+    fn device_file(&self, minor: u32, file: &str) -> PathBuf {
+        self.class.join(format!("drm/renderD{minor}/device/{file}"))
     }
 
     /// With no address, it is a partition other than the first.
@@ -93,6 +101,15 @@ impl DrmHost {
         self.set(minor, "mem_info_vram_total", VRAM_BYTES)?;
         self.set(minor, "mem_info_vram_used", 0)?;
         self.set(minor, "gpu_busy_percent", 0)
+    }
+
+    /// Gives a card of xe's its size, where the device memory controller publishes that.
+    pub fn add_dmem(&self, bus_id: &str) -> Result<()> {
+        let root = self.machine.scratch.path().join("cgroup");
+        let file = root.join("dmem.capacity");
+        let others = fs::read_to_string(&file).unwrap_or_default();
+        write(&file, format!("{others}drm/{bus_id}/vram0 {VRAM_BYTES}\ndrm/{bus_id}/stolen 67108864"))?;
+        bind(&root, "/sys/fs/cgroup")
     }
 
     pub fn charge(&self, host_pid: u64, minor: u32, bytes: impl Display) -> Result<()> {

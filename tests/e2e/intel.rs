@@ -12,13 +12,15 @@ pub fn trials() -> Vec<Trial> {
         every_allocator_is_counted_on_its_device,
         each_client_of_xe_counts_once,
         an_integrated_gpu_counts_system_memory_and_an_old_i915_gives_the_reason,
+        a_discrete_i915_has_a_size_only_in_intels_own_build,
         one_process_uses_three_vendors,
     ]
 }
 
 fn add_xe(host: &DrmHost, minor: u32, bus: u32) -> Result<()> {
-    host.add_card(minor, "xe", Some(&format!("0000:{bus:02x}:00.0")))?;
-    host.set(minor, "tile0/physical_vram_size_bytes", VRAM_BYTES)
+    let bus_id = format!("0000:{bus:02x}:00.0");
+    host.add_card(minor, "xe", Some(&bus_id))?;
+    host.add_dmem(&bus_id)
 }
 
 /// A client of the card on bus 3, which has two compute engines.
@@ -97,6 +99,24 @@ fn an_integrated_gpu_counts_system_memory_and_an_old_i915_gives_the_reason() -> 
         let report = attach_to(start)?;
         assert_reason(&report.tree(), "gpu_process", "will not say");
         assert_reason(&device(&report, "intel", 0), "gpu_device", "no usable size");
+        Ok(())
+    })
+}
+
+fn a_discrete_i915_has_a_size_only_in_intels_own_build() -> Result<()> {
+    on_host(|host| {
+        host.add_card(128, "i915", Some("0000:03:00.0"))?;
+        let mut job = host.machine.start(&host.job())?;
+        let fdinfo = "drm-client-id:\t4\ndrm-total-local0:\t300 MiB\ndrm-total-system0:\t8 MiB";
+        host.open(call(&mut job, "")?, &[(128, fdinfo)])?;
+        let report = host.machine.attach(&[], &job)?.interrupt()?;
+        report.tree().peak("gpu_process").assert_bytes(300 * MIB);
+        assert_reason(&device(&report, "intel", 0), "gpu_device", "size is not published");
+
+        host.set(128, "drm/card1/lmem_total_bytes", VRAM_BYTES)?;
+        (0..2).try_for_each(|tile| host.set(128, &format!("drm/card1/gt/gt{tile}/id"), tile))?;
+        let report = host.machine.attach(&[], &job)?.interrupt()?;
+        assert_eq!(device(&report, "intel", 0).json["total_bytes"], 2 * VRAM_BYTES);
         Ok(())
     })
 }

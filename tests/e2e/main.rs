@@ -52,6 +52,7 @@ mod sudo;
 mod top;
 mod torch;
 mod tree;
+mod vendor_calls;
 mod verbs;
 mod windows;
 
@@ -79,6 +80,7 @@ fn main() -> ExitCode {
         random_calls::trials(),
         amd::trials(),
         intel::trials(),
+        vendor_calls::trials(),
         torch::trials(),
         fragmentation::trials(),
         failures::trials(),

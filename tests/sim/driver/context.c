@@ -10,7 +10,9 @@ static __thread struct context *stack[MAX_DEPTH];
 static __thread int depth;
 
 struct context *context_current(void) {
-    return depth && stack[depth - 1]->active ? stack[depth - 1] : NULL;
+    if (!depth) return NULL;
+    struct context *context = stack[depth - 1]->primary ?: stack[depth - 1];
+    return context->active ? context : NULL;
 }
 
 static int activate(struct context *context, int ordinal) {
@@ -69,13 +71,37 @@ static int reset_primary(int ordinal) {
     return CUDA_SUCCESS;
 }
 
-DRIVER_CALL(cuDevicePrimaryCtxRetain, (CUcontext *context, int ordinal), (context, ordinal)) {
+static int retain_primary(CUcontext *context, int ordinal) {
     if (!visible_has(ordinal)) return CUDA_INVALID_DEVICE;
     int result = activate(&primaries[ordinal], ordinal);
     if (result != CUDA_SUCCESS) return result;
     primaries[ordinal].references++;
     *context = &primaries[ordinal];
     return CUDA_SUCCESS;
+}
+
+DRIVER_CALL(cuDevicePrimaryCtxRetain, (CUcontext *context, int ordinal), (context, ordinal)) {
+    return retain_primary(context, ordinal);
+}
+
+// The first of the pair is the green context, and the second its form as an ordinary one.
+DRIVER_CALL(cuGreenCtxCreate, (CUcontext *green, void *resources, int ordinal, unsigned flags),
+            (green, resources, ordinal, flags)) {
+    CUcontext primary;
+    int result = retain_primary(&primary, ordinal);
+    if (result != CUDA_SUCCESS) return result;
+    struct context *pair = *green = calloc(2, sizeof *pair);
+    pair[0] = pair[1] = (struct context){.ordinal = ordinal, .primary = primary};
+    return CUDA_SUCCESS;
+}
+
+DRIVER_CALL(cuCtxFromGreenCtx, (CUcontext *context, CUcontext green), (context, green)) {
+    *context = green + 1;
+    return CUDA_SUCCESS;
+}
+
+DRIVER_CALL(cuGreenCtxDestroy, (CUcontext green), (green)) {
+    return release_primary(green->ordinal);
 }
 
 DRIVER_CALL(cuDevicePrimaryCtxGetState, (int ordinal, unsigned *flags, int *active),

@@ -51,6 +51,7 @@ struct context {
     bool active;
     int references;
     uint64_t overhead_bytes;
+    struct context *primary; // of which a green context is a view
 };
 // The calling thread's context, or NULL if it has none or that one was destroyed.
 struct context *context_current(void);

@@ -83,7 +83,6 @@ PUBLIC int cuGetProcAddress_v2(const char *name, void **function, int version, u
 }
 
 // PyTorch before 2.8 looks these up with dlsym instead.
-PUBLIC int cuMemExportToShareableHandle(void) { return CUDA_NOT_SUPPORTED; }
 PUBLIC int cuMemsetD32Async(void) { return CUDA_NOT_SUPPORTED; }
 PUBLIC int cuStreamWriteValue32(void) { return CUDA_NOT_SUPPORTED; }
 PUBLIC int cuMulticastAddDevice(void) { return CUDA_NOT_SUPPORTED; }

@@ -13,11 +13,17 @@ static struct pool {
     uint64_t threshold_bytes, reserved_bytes, reserved_high_bytes, used_bytes, used_high_bytes;
 } pools[MAX_POOLS];
 static int pool_count = MAX_DEVICES;
+static struct pool *chosen_pools[MAX_DEVICES];
+static struct pool host_pool = {.ordinal = UNCHARGED}, managed_pool = {.ordinal = UNCHARGED};
 
 static struct pool *default_pool(int ordinal) {
     if (!visible_has(ordinal)) return NULL;
     pools[ordinal].ordinal = ordinal;
     return &pools[ordinal];
+}
+
+static struct pool *current_pool(int ordinal) {
+    return visible_has(ordinal) ? chosen_pools[ordinal] ?: default_pool(ordinal) : NULL;
 }
 
 static void trim(struct pool *pool, uint64_t keep_bytes) {
@@ -78,7 +84,7 @@ static int free_in_order(CUdeviceptr address) {
 #define STREAM_ORDERED_CALLS(suffix)                                                               \
     DRIVER_CALL(cuMemAllocAsync##suffix, (CUdeviceptr *address, size_t bytes, CUstream stream),    \
                 (address, bytes, stream)) {                                                        \
-        return allocate(address, bytes, default_pool(stream_ordinal(stream)), stream);             \
+        return allocate(address, bytes, current_pool(stream_ordinal(stream)), stream);             \
     }                                                                                              \
     DRIVER_CALL(cuMemAllocFromPoolAsync##suffix,                                                   \
                 (CUdeviceptr *address, size_t bytes, CUmemoryPool pool, CUstream stream),          \
@@ -97,9 +103,31 @@ DRIVER_CALL(cuDeviceGetDefaultMemPool, (CUmemoryPool *pool, int ordinal), (pool,
     return (*pool = default_pool(ordinal)) ? CUDA_SUCCESS : CUDA_INVALID_DEVICE;
 }
 
+DRIVER_CALL(cuDeviceSetMemPool, (int ordinal, CUmemoryPool pool), (ordinal, pool)) {
+    if (!visible_has(ordinal) || pool->ordinal != ordinal) return CUDA_INVALID_VALUE;
+    chosen_pools[ordinal] = pool;
+    return CUDA_SUCCESS;
+}
+
+// A location is a type and an id.
+DRIVER_CALL(cuMemGetDefaultMemPool, (CUmemoryPool *pool, const int *location, int type),
+            (pool, location, type)) {
+    *pool = type == ALLOCATION_MANAGED       ? &managed_pool
+            : location[0] == LOCATION_DEVICE ? default_pool(location[1])
+                                             : &host_pool;
+    return *pool ? CUDA_SUCCESS : CUDA_INVALID_DEVICE;
+}
+
+// Only a device's own pool is ever allocated from without being named.
+DRIVER_CALL(cuMemSetMemPool, (const int *location, int type, CUmemoryPool pool),
+            (location, type, pool)) {
+    if (type == ALLOCATION_MANAGED || location[0] != LOCATION_DEVICE) return CUDA_SUCCESS;
+    return cuDeviceSetMemPool_body(location[1], pool);
+}
+
 DRIVER_CALL(cuMemPoolCreate, (CUmemoryPool *pool, const CUmemAllocationProp *where),
             (pool, where)) {
-    bool is_on_device = where->location_type == LOCATION_DEVICE;
+    bool is_on_device = where->location_type == LOCATION_DEVICE && where->type != ALLOCATION_MANAGED;
     if (is_on_device && !visible_has(where->location_id)) return CUDA_INVALID_DEVICE;
     if (pool_count == MAX_POOLS) return CUDA_OUT_OF_MEMORY;
     *pool = &pools[pool_count++];
@@ -108,6 +136,7 @@ DRIVER_CALL(cuMemPoolCreate, (CUmemoryPool *pool, const CUmemAllocationProp *whe
 }
 
 DRIVER_CALL(cuMemPoolDestroy, (CUmemoryPool pool), (pool)) {
+    if (current_pool(pool->ordinal) == pool) chosen_pools[pool->ordinal] = NULL;
     trim(pool, pool->threshold_bytes = 0);
     return CUDA_SUCCESS;
 }

@@ -35,11 +35,32 @@ static int synchronize(void) {
     return CUDA_SUCCESS;
 }
 
-DRIVER_CALL(cuStreamCreate, (CUstream *stream, unsigned flags), (stream, flags)) {
-    if (!context_current()) return CUDA_INVALID_CONTEXT;
+static int create(CUstream *stream, const struct context *context) {
+    if (!context) return CUDA_INVALID_CONTEXT;
     *stream = calloc(1, sizeof **stream);
-    (*stream)->ordinal = context_current()->ordinal;
+    (*stream)->ordinal = context->ordinal;
     return CUDA_SUCCESS;
+}
+
+DRIVER_CALL(cuStreamCreate, (CUstream *stream, unsigned flags), (stream, flags)) {
+    return create(stream, context_current());
+}
+
+DRIVER_CALL(cuGreenCtxStreamCreate, (CUstream *stream, CUcontext green, unsigned flags, int priority),
+            (stream, green, flags, priority)) {
+    return create(stream, green);
+}
+
+// A node takes no memory until its graph is launched.
+DRIVER_CALL(cuGraphAddNode, (void **node, void *graph, void *after, size_t count, void *parameters),
+            (node, graph, after, count, parameters)) {
+    return parameters ? CUDA_SUCCESS : CUDA_INVALID_VALUE;
+}
+
+DRIVER_CALL(cuGraphAddNode_v2,
+            (void **node, void *graph, void *after, void *edges, size_t count, void *parameters),
+            (node, graph, after, edges, count, parameters)) {
+    return cuGraphAddNode_body(node, graph, after, count, parameters);
 }
 
 DRIVER_CALL(cuStreamDestroy_v2, (CUstream stream), (stream)) {

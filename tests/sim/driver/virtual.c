@@ -3,12 +3,14 @@
 
 #include "driver.h"
 
-enum { MAX_HANDLES = 1 << 16, FIRST_HANDLE = 0x7000, HANDLE_TYPE_FABRIC = 8 };
+enum { MAX_HANDLES = 1 << 16, FIRST_HANDLE = 0x7000 };
+enum { HANDLE_TYPE_DESCRIPTOR = 1, HANDLE_TYPE_FABRIC = 8 };
 
 struct physical {
     uint64_t bytes;
     int ordinal;
     int references, mappings;
+    bool is_exported;
     CUmemHandle handle;
 };
 
@@ -35,7 +37,7 @@ static bool add_reference(struct physical *physical) {
 }
 
 static void free_if_unused(struct physical *physical) {
-    if (physical->references || physical->mappings) return;
+    if (physical->references || physical->mappings || physical->is_exported) return;
     if (physical->ordinal != UNCHARGED)
         state_refund(visible_index(physical->ordinal), physical->bytes);
     free(physical);
@@ -91,6 +93,16 @@ DRIVER_CALL(cuMemCreate,
         if (!state_charge(visible_index(ordinal), bytes)) return CUDA_OUT_OF_MEMORY;
     }
     return create(handle, bytes, ordinal);
+}
+
+// The descriptor is not a real one, and so is never closed.
+DRIVER_CALL(cuMemExportToShareableHandle, (int *shared, CUmemHandle handle, int type, uint64_t flags),
+            (shared, handle, type, flags)) {
+    if (type != HANDLE_TYPE_DESCRIPTOR) return CUDA_NOT_SUPPORTED;
+    if (!by_handle(handle)) return CUDA_INVALID_VALUE;
+    by_handle(handle)->is_exported = true;
+    *shared = -1;
+    return CUDA_SUCCESS;
 }
 
 // Nothing is really shared: the descriptor is taken for the size.

@@ -22,6 +22,19 @@ static int succeed(void) { return last_status = SUCCESS; }
 CALL hipSetDevice(int ordinal) { return succeed(); }
 CALL hipDeviceReset(void) { return succeed(); }
 
+CALL hipCtxCreate(uint64_t *context, unsigned flags, int ordinal) {
+    *context = 0xc000 + ordinal;
+    return succeed();
+}
+
+CALL hipCtxPushCurrent(uint64_t context) { return succeed(); }
+CALL hipCtxPopCurrent(uint64_t *context) { return succeed(); }
+CALL hipCtxSetCurrent(uint64_t context) { return succeed(); }
+CALL hipStreamBeginCapture_spt(void *stream, int mode) { return succeed(); }
+
+CALL hipMipmappedArrayCreate(uint64_t *array, const void *shape, unsigned levels) { return take(array, 1); }
+CALL hipMipmappedArrayDestroy(uint64_t array) { return succeed(); }
+
 CALL hipMalloc(uint64_t *address, uint64_t bytes) { return take(address, bytes); }
 CALL hipMallocManaged(uint64_t *address, uint64_t bytes, unsigned flags) { return take(address, bytes); }
 CALL hipMallocAsync(uint64_t *address, uint64_t bytes, void *stream) { return take(address, bytes); }

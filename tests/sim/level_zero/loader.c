@@ -57,3 +57,4 @@ PUBLIC int zePhysicalMemCreate(void *context, uint64_t device, const struct phys
 PUBLIC int zeMemFree(void *context, uint64_t address) { return last_status = SUCCESS; }
 PUBLIC int zeMemFreeExt(void *context, void *description, uint64_t address) { return last_status = SUCCESS; }
 PUBLIC int zePhysicalMemDestroy(void *context, uint64_t handle) { return last_status = SUCCESS; }
+PUBLIC int zeContextDestroy(void *context) { return last_status = SUCCESS; }

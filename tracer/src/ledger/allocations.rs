@@ -14,6 +14,8 @@ pub struct Block {
     pub kind: MemoryKind,
     pub account: u32,
     pub pool: Option<PoolId>,
+    /// A file descriptor for it was given out, whose closing no probe sees.
+    pub is_exported: bool,
     pub origin: Origin,
 }
 
@@ -72,11 +74,10 @@ impl Allocations {
 
     /// Frees what a destroyed context takes with it, which leaves out pools and virtual memory.
     pub fn free_account(&mut self, account: u32) -> Vec<Block> {
+        let is_pooled = |block: &Block| block.kind == MemoryKind::Pooled || block.pool.is_some();
         [&mut self.by_address, &mut self.registered]
             .into_iter()
-            .flat_map(|table| {
-                table.extract_if(|_, block| block.account == account && block.kind != MemoryKind::Pooled)
-            })
+            .flat_map(|table| table.extract_if(|_, block| block.account == account && !is_pooled(block)))
             .map(|(_, block)| block)
             .collect()
     }
@@ -106,6 +107,12 @@ impl Allocations {
         {
             physical.handles += 1;
             self.handles.insert(handle, serial);
+        }
+    }
+
+    pub fn export(&mut self, handle: u64) {
+        if let Some(physical) = self.handles.get(&handle).and_then(|serial| self.physical.get_mut(serial)) {
+            physical.block.is_exported = true;
         }
     }
 

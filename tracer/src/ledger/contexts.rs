@@ -37,8 +37,13 @@ pub struct Contexts {
     captures: u32,
     stacks: FxHashMap<ThreadKey, Vec<Place>>,
     ordinals: FxHashMap<u64, Ordinal>,
-    /// Each ordinal's primary context and its references.
-    primaries: FxHashMap<Ordinal, (u64, u32)>,
+    primaries: FxHashMap<Ordinal, Primary>,
+}
+
+#[derive(Default)]
+struct Primary {
+    context: Option<u64>,
+    references: u32,
 }
 
 impl Contexts {
@@ -75,9 +80,8 @@ impl Contexts {
         self.stacks.remove(&thread);
     }
 
-    /// Returns the context that the call destroyed. Unless `saw_every_call`, a primary context may
-    /// have references that were taken unseen.
-    pub fn apply(&mut self, thread: ThreadKey, call: ContextCall, saw_every_call: bool) -> Option<Place> {
+    /// Returns the places whose context the call destroyed.
+    pub fn apply(&mut self, thread: ThreadKey, call: ContextCall, saw_every_call: bool) -> Vec<Place> {
         let here = self.place(Via::Thread, thread, saw_every_call);
         let named = match call {
             ContextCall::Alias { via, .. } => self.place(via, thread, saw_every_call),
@@ -94,23 +98,21 @@ impl Contexts {
             ContextCall::RetainPrimary { context, ordinal } => {
                 self.ordinals.insert(context, ordinal);
                 self.aliases.remove(&context);
-                let primary = self.primaries.entry(ordinal).or_default();
-                *primary = (context, primary.1.saturating_add(1));
+                self.retain_primary(ordinal).context = Some(context);
             }
-            ContextCall::ReleasePrimary { ordinal } => {
-                let (context, references) = self.primaries.get_mut(&ordinal)?;
-                *references = references.checked_sub(1)?;
-                return (*references == 0 && saw_every_call).then_some(Place::Context(*context));
+            ContextCall::ReleasePrimary { ordinal } => return self.release_primary(ordinal, saw_every_call),
+            ContextCall::ResetPrimary { ordinal } => return self.primary_places(ordinal),
+            ContextCall::ResetCurrent => return Vec::from_iter(here),
+            ContextCall::CreateGreen { green, ordinal } => {
+                self.retain_primary(ordinal);
+                self.alias(green, Some(Place::Ordinal(ordinal)));
             }
-            ContextCall::ResetPrimary { ordinal } => {
-                return Some(Place::Context(self.primaries.get(&ordinal)?.0));
-            }
-            ContextCall::ResetCurrent => return here,
-            ContextCall::Alias { handle, .. } => {
-                if self.aliases.len() < MAX_ALIASES {
-                    self.aliases.insert(handle, named);
+            ContextCall::DestroyGreen { green } => {
+                if let Some(Some(Place::Ordinal(ordinal))) = self.aliases.remove(&green) {
+                    return self.release_primary(ordinal, saw_every_call);
                 }
             }
+            ContextCall::Alias { handle, .. } => self.alias(handle, named),
             ContextCall::Forget { handle } => drop(self.aliases.remove(&handle)),
             ContextCall::BeginCapture => self.captures = self.captures.saturating_add(1),
             ContextCall::EndCapture => self.captures = self.captures.saturating_sub(1),
@@ -122,7 +124,7 @@ impl Contexts {
             ContextCall::Destroy { context } => {
                 stack.pop_if(|top| *top == Place::Context(context));
                 self.ordinals.remove(&context);
-                return Some(Place::Context(context));
+                return vec![Place::Context(context)];
             }
             ContextCall::Set { context: 0 } | ContextCall::Pop => {
                 stack.pop();
@@ -137,6 +139,32 @@ impl Contexts {
                 stack.push(Place::Ordinal(ordinal));
             }
         }
-        None
+        Vec::new()
+    }
+
+    fn alias(&mut self, handle: u64, place: Option<Place>) {
+        if self.aliases.len() < MAX_ALIASES {
+            self.aliases.insert(handle, place);
+        }
+    }
+
+    fn retain_primary(&mut self, ordinal: Ordinal) -> &mut Primary {
+        let primary = self.primaries.entry(ordinal).or_default();
+        primary.references = primary.references.saturating_add(1);
+        primary
+    }
+
+    /// Unless `saw_every_call`, it may have references that were taken unseen.
+    fn release_primary(&mut self, ordinal: Ordinal, saw_every_call: bool) -> Vec<Place> {
+        let Some(primary) = self.primaries.get_mut(&ordinal) else { return Vec::new() };
+        let was_last = primary.references == 1 && saw_every_call;
+        primary.references = primary.references.saturating_sub(1);
+        if was_last { self.primary_places(ordinal) } else { Vec::new() }
+    }
+
+    /// Green contexts and the runtime reach a primary context by its ordinal alone.
+    fn primary_places(&self, ordinal: Ordinal) -> Vec<Place> {
+        let context = self.primaries.get(&ordinal).and_then(|primary| primary.context);
+        context.map(Place::Context).into_iter().chain([Place::Ordinal(ordinal)]).collect()
     }
 }

@@ -67,6 +67,8 @@ pub struct Totals {
     selection: Vec<String>,
     /// Some memory was never placed on a device.
     pub has_unplaced_memory: bool,
+    /// Memory that is counted as freed, though an exported descriptor may keep it alive.
+    pub exported_bytes: i64,
     /// Who holds the tensors, and the driver's allocations; none unless stacks were asked for.
     pub tensor_holders: Option<Holders>,
     pub allocation_holders: Option<Holders>,
@@ -82,6 +84,7 @@ impl Default for Totals {
             tree: Scope::default(),
             devices: vec![DeviceAccount::default()],
             has_unplaced_memory: false,
+            exported_bytes: 0,
             selection: Vec::new(),
             tensor_holders: None,
             allocation_holders: None,

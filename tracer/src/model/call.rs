@@ -62,6 +62,10 @@ pub enum Call {
     Release {
         handle: u64,
     },
+    /// The memory now also lives for as long as a file descriptor does.
+    Export {
+        handle: u64,
+    },
     /// A pool is told how much freed memory to keep.
     KeepInPool {
         pool: u64,
@@ -72,8 +76,22 @@ pub enum Call {
         pool: u64,
         ordinal: Ordinal,
     },
+    /// The pool that they allocate from unless they are given another.
+    NameDefaultPool {
+        pool: u64,
+        ordinal: Ordinal,
+    },
+    /// A pool of managed memory, and where that prefers to be.
+    NameManagedPool {
+        pool: u64,
+        via: Via,
+    },
     /// A pool gives back some of what it kept.
     TrimPool,
+    /// It gives back all of that. What was allocated from it lives on.
+    DestroyPool {
+        pool: u64,
+    },
     Context(ContextCall),
     /// The driver told the job which hardware an ordinal is.
     Identify {
@@ -86,6 +104,10 @@ pub enum Call {
         bus_id: String,
     },
     Fail(Failure),
+    /// A function that may or may not free some of the live allocations.
+    MayFree {
+        function: Cow<'static, str>,
+    },
     /// An allocator whose memory cannot be followed.
     Unmodelled {
         function: Cow<'static, str>,
@@ -112,6 +134,14 @@ pub enum ContextCall {
     },
     Destroy {
         context: u64,
+    },
+    /// A green context is a view of its device's primary context, and holds a reference to that.
+    CreateGreen {
+        green: u64,
+        ordinal: Ordinal,
+    },
+    DestroyGreen {
+        green: u64,
     },
     Set {
         context: u64,

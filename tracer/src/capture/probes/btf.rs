@@ -66,7 +66,7 @@ struct Type<'a>(&'a [u32]);
 
 impl Type<'_> {
     fn kind(self) -> u32 {
-        self.0[1] >> 24 & 0x1f
+        self.0[1] >> 24 & 0x7f
     }
 
     fn size(self) -> u32 {
@@ -89,7 +89,7 @@ impl<'a> Btf<'a> {
                 .ok()?;
         let mut types = Vec::new();
         while let [_, info, _, ..] = *words {
-            let count = info as usize & 0xffff;
+            let count = info as usize & 0xff_ffff;
             let entry_words = match Type(words).kind() {
                 2 | 7..=12 | 16 | 18 => 0,
                 1 | 14 | 17 => 1,

@@ -3,7 +3,6 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     fs,
-    os::unix::fs::MetadataExt,
 };
 
 use super::{
@@ -12,6 +11,7 @@ use super::{
         self, Card, Faults,
         clients::{self, Member, Search},
     },
+    host,
     kfd::{self, Node},
 };
 use crate::{
@@ -23,8 +23,6 @@ use crate::{
     },
 };
 
-/// The kernel gives the host's PID namespace this inode.
-const HOST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
 /// Keys are render minors. These mark a partitioned card, and a node whose minor is unreadable.
 const WHOLE_CARD: u32 = 1 << 30;
 const NO_MINOR: u32 = 1 << 29;
@@ -50,7 +48,7 @@ pub fn open() -> Result<Option<Opened>, String> {
         gpu_ids: nodes.iter().map(|node| node.gpu_id).collect::<Option<_>>().unwrap_or_default(),
         cards,
         metered,
-        is_on_host: fs::metadata("/proc/self/ns/pid").is_ok_and(|it| it.ino() == HOST_PID_NAMESPACE),
+        is_on_host: host::is_in_first_pid_namespace(),
         search: Search::default(),
         in_use: BTreeSet::new(),
         faults: Faults::new(Vendor::Amd),
@@ -65,10 +63,6 @@ fn describe(nodes: &[Node], cards: &[Card]) -> (Vec<Device>, Vec<(Card, Vec<u32>
     let (mut devices, mut metered) = (Vec::new(), Vec::new());
     for ((node, card), index) in nodes.iter().zip(cards).zip(0..) {
         let mut device = card.describe("AMD", Some(index));
-        let is_unique = |id: &u64| nodes.iter().filter(|other| other.unique_id() == Some(*id)).count() == 1;
-        if let Some(id) = node.unique_id().filter(is_unique) {
-            device.uuid = format!("GPU-{id:016x}");
-        }
         let in_slot =
             nodes.iter().zip(cards).filter(|(it, _)| it.slot().is_some() && it.slot() == node.slot());
         let in_slot: Vec<&Card> = in_slot.map(|(_, card)| card).collect();
@@ -84,6 +78,11 @@ fn describe(nodes: &[Node], cards: &[Card]) -> (Vec<Device>, Vec<(Card, Vec<u32>
             let mut partition = card.clone();
             partition.bus_id = None;
             device = partition.describe("AMD", Some(index));
+        }
+        // Partitions share their card's id, or in newer kernels have their own.
+        let is_unique = |id: &u64| nodes.iter().filter(|other| other.unique_id() == Some(*id)).count() == 1;
+        if let Some(id) = node.unique_id().filter(is_unique) {
+            device.uuid = format!("GPU-{id:016x}");
         }
         devices.push(device);
     }
@@ -103,8 +102,12 @@ struct Poller {
 }
 
 fn read_memory(card: &Card) -> Result<DeviceMemory, String> {
-    // On an APU, what is asked for as VRAM may be placed in GTT.
-    let pools: &[&str] = if card.shares_host_memory { &["vram", "gtt"] } else { &["vram"] };
+    // On an APU, what is asked for as VRAM may be placed in GTT. The MI300A has only that.
+    let pools: &[&str] = match card.shares_host_memory {
+        false => &["vram"],
+        true if card.path("device/mem_info_vram_total").exists() => &["vram", "gtt"],
+        true => &["gtt"],
+    };
     let sum_bytes = |figure: &str| {
         let read = |pool| {
             let path = card.path(&format!("device/mem_info_{pool}_{figure}"));

@@ -1,6 +1,6 @@
 //! Facts about the machine, and about the software that a job runs.
 
-use std::io::Read;
+use std::{io::Read, os::unix::fs::MetadataExt};
 
 use procfs::{CpuInfo, Current, Meminfo};
 
@@ -29,6 +29,11 @@ pub fn describe() -> Host {
         ram_free_bytes: memory.as_ref().map(|memory| memory.mem_free),
         ..Host::default()
     }
+}
+
+/// The kernel gives that one the same inode on every host. One built without namespaces has no link.
+pub fn is_in_first_pid_namespace() -> bool {
+    std::fs::metadata("/proc/self/ns/pid").ok().is_none_or(|namespace| namespace.ino() == 0xefff_fffc)
 }
 
 /// The kernel keeps three resident counters, and each CPU may hold back up to a batch of each.

@@ -23,6 +23,7 @@ use crate::{
 const INTEGRATED_BUS_ID: &str = "0000:00:02.0";
 const SUMMED: &str =
     "Intel's driver gives no total, so this is the sum over the processes that gputrace has found";
+const NO_CAPACITY: &str = "the card's size is not published; that takes xe and the dmem cgroup controller, or Intel's own build of i915";
 
 pub fn open() -> Result<Option<Opened>, String> {
     let mut cards = Card::all(&["xe", "i915"]);
@@ -49,14 +50,30 @@ fn capacity_bytes(card: &Card) -> Result<u64, String> {
     if card.shares_host_memory {
         return Meminfo::current().map(|memory| memory.mem_total).map_err(|error| error.to_string());
     }
-    let tiles = drm::numbered(card.path("device"), "tile").into_iter();
-    let nodes = drm::numbered(card.path("device/drm"), "card").into_iter();
-    let files = (tiles.map(|tile| format!("device/tile{tile}/physical_vram_size_bytes")))
-        .chain(nodes.map(|node| format!("device/drm/card{node}/lmem_total_bytes")));
-    match files.map(|file| Ok(drm::read_number(card.path(&file))?.unwrap_or(0))).sum() {
-        Ok(0) => Err("this version of Intel's driver does not publish the card's size".to_owned()),
-        sum => sum,
-    }
+    let bytes = if card.driver.as_deref() == Some("xe") {
+        xe_capacity_bytes(card)
+    } else {
+        i915_capacity_bytes(card)?
+    };
+    if bytes == 0 { Err(NO_CAPACITY.to_owned()) } else { Ok(bytes) }
+}
+
+/// From lines such as `drm/0000:03:00.0/vram0 8514437120`.
+fn xe_capacity_bytes(card: &Card) -> u64 {
+    let start = format!("drm/{}/vram", card.bus_id.as_deref().unwrap_or_default());
+    let regions = std::fs::read_to_string("/sys/fs/cgroup/dmem.capacity").unwrap_or_default();
+    let sizes = regions.lines().filter_map(|line| line.strip_prefix(&start)?.split_once(' ')?.1.parse().ok());
+    sizes.fold(0, u64::saturating_add)
+}
+
+/// Only Intel's own build of the module has this file, which gives the size of one tile.
+fn i915_capacity_bytes(card: &Card) -> Result<u64, String> {
+    let node_bytes = |number| {
+        let node = card.path(&format!("device/drm/card{number}"));
+        let tiles = drm::numbered(node.join("gt"), "gt").len().max(1) as u64;
+        Ok(drm::read_number(node.join("lmem_total_bytes"))?.unwrap_or(0) * tiles)
+    };
+    drm::numbered(card.path("device/drm"), "card").into_iter().map(node_bytes).sum()
 }
 
 struct Poller {

@@ -7,10 +7,12 @@ use crate::model::Pid;
 
 const ROOT: &str = "/sys/class/kfd/kfd";
 /// The `gfx_target_version` of each APU. No property says so outright.
-const APU_TARGETS: [u64; 13] =
-    [80001, 90002, 90012, 100103, 100303, 100305, 100306, 100307, 110003, 110500, 110501, 110502, 110503];
-/// The one APU that shares its target with discrete cards.
-const MI300A_DEVICE_ID: u64 = 0x74a0;
+const APU_TARGETS: &[u64] = &[
+    70000, 80001, 90002, 90012, 100103, 100303, 100305, 100306, 110003, 110500, 110501, 110502, 110503,
+    110504, 110700, 110701,
+];
+/// The one APU that shares its target with discrete cards, and its virtual function.
+const MI300A_DEVICE_IDS: [u64; 2] = [0x74a0, 0x74b4];
 
 /// A GPU, or a partition of one.
 #[derive(Default)]
@@ -39,7 +41,7 @@ impl Node {
 
     pub fn is_apu(&self) -> bool {
         self.property("cpu_cores_count").is_some()
-            || self.property("device_id") == Some(MI300A_DEVICE_ID)
+            || self.property("device_id").is_some_and(|id| MI300A_DEVICE_IDS.contains(&id))
             || self.property("gfx_target_version").is_some_and(|target| APU_TARGETS.contains(&target))
     }
 }

@@ -1,6 +1,6 @@
 //! Applies traced calls to a process's accounts.
 
-use super::{GpuProcess, Sight};
+use super::{GpuProcess, Sight, pools::Pool};
 use crate::{
     ledger::{
         allocations::{Block, Unknown},
@@ -13,6 +13,7 @@ use crate::{
         call::{Call, ContextCall, Failure, MemoryKind, Via},
         event::TracedCall,
         figure::Quality,
+        host::Vendor,
     },
 };
 
@@ -76,6 +77,7 @@ impl GpuProcess {
             }
             Call::Map { address, bytes, handle } => self.allocations.map(address, bytes, handle),
             Call::Retain { address, handle } => self.allocations.retain(address, handle),
+            Call::Export { handle } => self.allocations.export(handle),
             Call::Release { handle } => match self.allocations.release(handle) {
                 Ok(Some(block)) => self.shrink(block, at_ns, totals),
                 Ok(None) => return false,
@@ -88,13 +90,33 @@ impl GpuProcess {
                     self.free_unknown(at_ns);
                 }
             }
-            Call::KeepInPool { pool, threshold_bytes } => self.charges.pools.keep(pool, threshold_bytes),
-            Call::NamePool { pool, ordinal } => {
-                self.charges.pools.serve(pool, ordinal);
-                let alias = ContextCall::Alias { handle: pool, via: Via::Ordinal(ordinal) };
-                self.contexts.apply(thread, alias, self.sight == Sight::Whole);
+            Call::KeepInPool { pool, threshold_bytes } => {
+                self.charges
+                    .pools
+                    .entry(pool)
+                    .into_iter()
+                    .for_each(|pool| pool.threshold_bytes = threshold_bytes);
             }
+            Call::NamePool { pool, ordinal } => {
+                self.place_pool(pool, Via::Ordinal(ordinal), thread);
+                self.charges.pools.serve(pool, ordinal);
+            }
+            Call::NameDefaultPool { pool, ordinal } => {
+                if let Some(pool) = self.place_pool(pool, Via::Ordinal(ordinal), thread) {
+                    pool.default_of = Some(ordinal);
+                }
+            }
+            Call::NameManagedPool { pool, via } => match self.place_pool(pool, via, thread) {
+                Some(pool) => pool.is_managed = true,
+                None => {
+                    self.note_doubt(Quality::Partial, || "the job has too many pools to follow".to_owned())
+                }
+            },
             Call::TrimPool => self.charges.expire(at_ns),
+            Call::DestroyPool { pool } => {
+                self.charges.pools.forget(pool);
+                self.charges.expire(at_ns);
+            }
             Call::Context(call) => return self.apply_context(thread, call, at_ns, totals),
             Call::Identify { ordinal, ref uuid } => {
                 let device = totals.by_uuid(uuid);
@@ -108,6 +130,7 @@ impl GpuProcess {
                 self.evidence.locate(device, totals.by_bus_id(self.vendor, bus_id));
                 self.place_accounts(totals);
             }
+            Call::MayFree { ref function } => self.note_unsure_free(function),
             Call::Unmodelled { ref function } => {
                 self.note_doubt(Quality::Partial, || {
                     format!("the job called {function}, whose memory is not followed")
@@ -142,6 +165,11 @@ impl GpuProcess {
         self.accounts[account].device
     }
 
+    fn place_pool(&mut self, pool: u64, via: Via, thread: ThreadKey) -> Option<&mut Pool> {
+        self.contexts.apply(thread, ContextCall::Alias { handle: pool, via }, self.sight == Sight::Whole);
+        self.charges.pools.entry(pool)
+    }
+
     fn apply_context(
         &mut self,
         thread: ThreadKey,
@@ -149,8 +177,13 @@ impl GpuProcess {
         at_ns: u64,
         totals: &mut Totals,
     ) -> bool {
-        if let ContextCall::Alias { handle, .. } = call {
-            self.charges.pools.forget(handle);
+        match call {
+            ContextCall::Alias { handle, .. } => self.charges.pools.forget(handle),
+            // What HIP frees here depends on its version, and on how many devices it has.
+            ContextCall::ResetCurrent if self.vendor == Vendor::Amd => {
+                self.note_unsure_free("hipDeviceReset")
+            }
+            _ => {}
         }
         let destroyed = self.contexts.apply(thread, call, self.sight == Sight::Whole);
         if let ContextCall::RetainPrimary { context, ordinal } | ContextCall::Create { context, ordinal } =
@@ -162,9 +195,14 @@ impl GpuProcess {
             self.place_accounts(totals);
             return true;
         }
-        let Some(place) = destroyed else { return false };
+        if destroyed.is_empty() {
+            return false;
+        }
         self.changed_ns = at_ns;
-        if let Some(position) = self.accounts.iter().position(|account| account.place == Some(place)) {
+        for place in destroyed {
+            let Some(position) = self.accounts.iter().position(|account| account.place == Some(place)) else {
+                continue;
+            };
             for block in self.allocations.free_account(position as u32) {
                 self.shrink(block, at_ns, totals);
             }
@@ -192,22 +230,28 @@ impl GpuProcess {
         totals: &mut Totals,
     ) -> Block {
         let place = |via| self.contexts.place(via, call.thread, self.sight == Sight::Whole);
-        let (kind, place) = match place(via) {
+        let named = place(via);
+        let pool = self.charges.pools.find(via, named.and_then(|place| self.contexts.ordinal(place)));
+        let here = || place(Via::Thread).unwrap_or(Place::Thread(call.thread));
+        let (kind, place) = match named {
+            _ if self.charges.pools.is_managed(pool) => (MemoryKind::Managed, named.unwrap_or_else(here)),
             Some(place) => (kind, place),
             None if kind == MemoryKind::Pooled => (MemoryKind::Pinned, Place::Host),
-            None => (MemoryKind::Pinned, place(Via::Thread).unwrap_or(Place::Thread(call.thread))),
+            None => (MemoryKind::Pinned, here()),
         };
         Block {
             bytes: bytes.min(MAX_BLOCK_BYTES),
             kind,
             account: self.account(place, totals) as u32,
-            pool: self.charges.pools.find(via, self.contexts.ordinal(place)),
+            pool,
+            is_exported: false,
             origin: call.origin,
         }
     }
 
     fn grow(&mut self, block: Block, growth: Growth, totals: &mut Totals) {
         let bytes = block.bytes as i64;
+        self.check_growth(block, totals);
         self.adjust(block, bytes, growth.at_ns, totals);
         if !block.is_on_device() {
             return;
@@ -223,6 +267,7 @@ impl GpuProcess {
 
     fn shrink(&mut self, block: Block, at_ns: u64, totals: &mut Totals) {
         self.may_have_withheld_peak |= self.withholds_memory();
+        totals.let_go(&block);
         self.adjust(block, -(block.bytes as i64), at_ns, totals);
         if block.is_on_device() {
             self.charges.note_free(&mut self.accounts[block.account as usize], block, at_ns);

@@ -13,6 +13,7 @@ mod refusals;
 mod selection;
 mod tensors;
 mod torch;
+mod unsure;
 
 use super::{
     allocations::Allocations,
@@ -91,6 +92,7 @@ pub struct GpuProcess {
     probed_ns: u64,
     /// About the figures that come from the allocator probes.
     doubt: Option<Doubt>,
+    doubt_if_it_grows: Option<Doubt>,
     allocations: Allocations,
     contexts: Contexts,
     accounts: Vec<Account>,
@@ -266,6 +268,7 @@ impl GpuProcess {
         }
         totals.tree.exchange(&self.published, &Usage::default());
         process.exchange(&self.published, &Usage::default(), at_ns);
+        self.leave_exports(totals);
         let (mut blocks, mut tensors) =
             (std::mem::take(&mut self.allocation_book), std::mem::take(&mut self.tensors.book));
         blocks.close(&mut totals.allocation_holders, self.booked_blocks(), at_ns);

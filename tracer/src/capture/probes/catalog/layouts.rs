@@ -16,16 +16,21 @@ fn high(word: u64) -> u32 {
 
 /// Of `CUmemAllocationProp` or `CUmemPoolProps`: a type and an id, at offset 8.
 pub fn location(properties: Words) -> Via {
-    located(low(properties[1]), high(properties[1]))
+    bare_location(properties[1])
 }
 
-/// HIP 5 has the location at offset 4 and the allocation's type, always 1, at 16. Later versions
-/// follow CUDA, and have there a pointer that is used only on Windows.
+/// HIP 5.2 has the location at offset 4 and the allocation's type, always 1, at 16. Versions from
+/// 5.7 follow CUDA, and have there a pointer that is used only on Windows.
 pub fn hip_location(properties: Words) -> Via {
     match (high(properties[0]), low(properties[2])) {
         (1, 1) => located(1, low(properties[1])),
         _ => location(properties),
     }
+}
+
+/// Of a `CUmemLocation`.
+pub fn bare_location(word: u64) -> Via {
+    located(low(word), high(word))
 }
 
 fn located(kind: u32, id: u32) -> Via {

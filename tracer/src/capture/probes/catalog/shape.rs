@@ -26,7 +26,7 @@ pub enum Shape {
     DeepArray {
         is_mipmapped: bool,
     },
-    /// `(*handle, *channel, width, height)`
+    /// `(*handle, *channel, width, height, flags)`
     ChannelArray,
     /// The address.
     Free(usize),
@@ -44,13 +44,27 @@ pub enum Shape {
     Retain,
     /// The handle.
     Release(usize),
+    /// `(*shared, handle, type)`
+    Export,
     /// `(*pool, *properties)`
     CreatePool,
     /// `(*pool, ordinal)`
-    NamePool,
+    DevicePool {
+        is_default: bool,
+    },
+    /// `(ordinal, pool)`
+    SetDevicePool,
+    /// `(*pool, *location, type)`
+    LocationPool {
+        is_default: bool,
+    },
+    /// `(*location, type, pool)`
+    SetLocationPool,
     /// `(pool, attribute, *value)`
     SetPoolAttribute,
     TrimPool,
+    /// `(pool)`
+    DestroyPool,
     /// `(*stream)`
     CreateStream,
     /// `(*handle, ...)`, and the ordinal that the handle stands for.
@@ -61,6 +75,8 @@ pub enum Shape {
     Forget,
     BeginCapture,
     EndCapture,
+    /// The node's parameters, which begin with its type.
+    AddNode(u8),
     /// `(*context, ordinal)`
     RetainPrimary,
     /// `(ordinal)`
@@ -72,8 +88,14 @@ pub enum Shape {
     CreateContext(usize),
     /// `(context)`
     DestroyContext,
+    /// `(*green, resources, ordinal)`
+    CreateGreen,
+    /// `(green)`
+    DestroyGreen,
     /// `(context)`
     SetContext,
+    /// `(context)`
+    SetUnlessNull,
     /// `(context)`
     PushContext,
     PopContext,
@@ -91,6 +113,7 @@ pub enum Shape {
     ZeroPhysical,
     /// `(device, *properties)`
     ZeroLocate,
+    MayFree,
     Unmodelled,
 }
 
@@ -99,6 +122,27 @@ const RELEASE_THRESHOLD: u32 = 4;
 /// Flags of an array: its depth is a number of layers; it has no memory until some is mapped.
 const LAYERED: u64 = 0x01 | 0x04;
 const UNBACKED: u64 = 0x40 | 0x80;
+/// Types of a pool's memory, of a shareable handle and of a graph's node.
+const PINNED: u32 = 1;
+const MANAGED: u32 = 2;
+const FILE_DESCRIPTOR: u32 = 1;
+const ALLOCATION_NODE: u64 = 10;
+/// Level Zero's flag for physical memory on the host, and its two refusals.
+const ZERO_ON_HOST: u64 = 0x02;
+const ZERO_HOST_FULL: i32 = 0x7000_0002;
+const ZERO_DEVICE_FULL: i32 = 0x7000_0003;
+/// The refusal of every other layer.
+const OUT_OF_MEMORY: i32 = 2;
+
+/// What is learned from a pool that a call gives for, or makes current in, some place.
+fn name_pool(pool: u64, via: Via, memory_type: u32, is_default: bool) -> Call {
+    match via {
+        _ if memory_type == MANAGED => Call::NameManagedPool { pool, via },
+        Via::Ordinal(ordinal) if is_default => Call::NameDefaultPool { pool, ordinal },
+        Via::Ordinal(ordinal) => Call::NamePool { pool, ordinal },
+        _ => Call::Context(ContextCall::Alias { handle: pool, via }),
+    }
+}
 
 impl Function {
     /// Memory is counted from the return of the call that takes it to the entry of the call that
@@ -125,15 +169,20 @@ impl Function {
             Free(_) | Unmap | Release(_) | ResetPrimary | ResetCurrent | DestroyContext => {
                 (CallCookie::SHRINKS, NONE, NONE)
             }
-            Register | Map | SetDevice | BeginCapture => (RETURN, NONE, NONE),
-            Retain | NamePool | CreateStream | AliasOrdinal(_) | AliasHandle => (RETURN, first, NONE),
+            Register | Map | Export | SetDevicePool | SetDevice | BeginCapture => (RETURN, NONE, NONE),
+            Retain | DevicePool { .. } | CreateStream | CreateGreen | AliasOrdinal(_) | AliasHandle => {
+                (RETURN, first, NONE)
+            }
+            LocationPool { .. } => (RETURN, first, fetch(1, 8)),
+            SetLocationPool => (RETURN, NONE, first),
+            AddNode(at) => (RETURN, NONE, fetch(at, 4)),
             CreatePool => (RETURN, first, fetch(1, 16)),
             SetPoolAttribute => (RETURN, NONE, fetch(2, 8)),
             RetainPrimary | CreateContext(_) => (RETURN | CallCookie::URGENT, first, NONE),
             Identify => (RETURN, NONE, fetch(0, 16)),
             ZeroLocate => (RETURN, NONE, fetch(1, 32)),
-            Unregister | TrimPool | Forget | EndCapture | ReleasePrimary | SetContext | PushContext
-            | PopContext | Unmodelled => (0, NONE, NONE),
+            Unregister | TrimPool | DestroyPool | Forget | EndCapture | ReleasePrimary | DestroyGreen
+            | SetContext | SetUnlessNull | PushContext | PopContext | MayFree | Unmodelled => (0, NONE, NONE),
         };
         let layer = match self.layer {
             Layer::Driver => 0,
@@ -152,11 +201,12 @@ impl Function {
             return (call.status == 0).then(|| Call::Unmodelled { function: self.symbol.into() });
         };
         if call.status != 0 {
-            let is_out_of_memory = match self.layer {
-                Layer::LevelZero => matches!(call.status, 0x7000_0002 | 0x7000_0003),
-                _ => call.status == 2,
-            };
             let kind = if via == Via::Host { MemoryKind::Pinned } else { kind };
+            let is_out_of_memory = match (self.layer, call.status) {
+                (Layer::LevelZero, ZERO_HOST_FULL) => kind == MemoryKind::Pinned,
+                (Layer::LevelZero, status) => status == ZERO_DEVICE_FULL,
+                (_, status) => status == OUT_OF_MEMORY,
+            };
             return Some(Call::Fail(Failure {
                 function: self.symbol.into(),
                 kind,
@@ -205,6 +255,7 @@ impl Function {
                     detail[4] & LAYERED != 0,
                 ));
             }
+            Shape::ChannelArray if arguments[4] & UNBACKED != 0 => (Array, 0, Via::Thread),
             Shape::ChannelArray => {
                 return Some(array(
                     [arguments[2], arguments[3], 0],
@@ -221,7 +272,9 @@ impl Function {
             Shape::ZeroDevice => (Device, arguments[2], Via::Handle(arguments[4])),
             Shape::ZeroHost => (Pinned, arguments[2], Via::Host),
             Shape::ZeroShared => (Managed, arguments[3], Via::Handle(arguments[5])),
-            Shape::ZeroPhysical if arguments[1] == 0 => (Device, detail[3], Via::Host),
+            Shape::ZeroPhysical if arguments[1] == 0 || detail[2] & ZERO_ON_HOST != 0 => {
+                (Device, detail[3], Via::Host)
+            }
             Shape::ZeroPhysical => (Device, detail[3], Via::Handle(arguments[1])),
             _ => return None,
         }))
@@ -229,10 +282,46 @@ impl Function {
 
     fn other_meaning(&self, call: &records::Call) -> Option<Call> {
         let records::Call { arguments, result, detail, .. } = *call;
+        let [first, second, third, ..] = arguments;
+        let location = layouts::bare_location(detail[0]);
+        Some(match self.shape {
+            Shape::Initialise => Call::Initialise,
+            Shape::Free(at) => Call::Free { address: arguments[at] },
+            Shape::Unregister => Call::Unregister { address: first },
+            Shape::Map => Call::Map { address: first, bytes: second, handle: arguments[3] },
+            Shape::Unmap => Call::Unmap { address: first, bytes: second },
+            Shape::Retain => Call::Retain { address: second, handle: result },
+            Shape::Release(at) => Call::Release { handle: arguments[at] },
+            Shape::Export if third as u32 == FILE_DESCRIPTOR => Call::Export { handle: second },
+            Shape::CreatePool if detail[0] as u32 == MANAGED => {
+                Call::NameManagedPool { pool: result, via: layouts::location(detail) }
+            }
+            Shape::DevicePool { is_default } => {
+                name_pool(result, Via::Ordinal(second as u32), PINNED, is_default)
+            }
+            Shape::SetDevicePool => Call::NamePool { pool: second, ordinal: first as u32 },
+            Shape::LocationPool { is_default } => name_pool(result, location, third as u32, is_default),
+            Shape::SetLocationPool => name_pool(third, location, second as u32, false),
+            Shape::SetPoolAttribute if second as u32 == RELEASE_THRESHOLD => {
+                Call::KeepInPool { pool: first, threshold_bytes: detail[0] }
+            }
+            Shape::TrimPool => Call::TrimPool,
+            Shape::DestroyPool => Call::DestroyPool { pool: first },
+            Shape::Identify => Call::Identify { ordinal: second as u32, uuid: layouts::uuid(detail) },
+            Shape::ZeroLocate => Call::Locate { device: first, bus_id: layouts::bus_id(detail) },
+            Shape::MayFree => Call::MayFree { function: self.symbol.into() },
+            Shape::AddNode(_) if detail[0] != ALLOCATION_NODE => return None,
+            Shape::AddNode(_) | Shape::Unmodelled => Call::Unmodelled { function: self.symbol.into() },
+            _ => Call::Context(self.context_meaning(call)?),
+        })
+    }
+
+    fn context_meaning(&self, call: &records::Call) -> Option<ContextCall> {
+        let records::Call { arguments, result, detail, .. } = *call;
         let ordinal = |index: usize| arguments[index] as u32;
         let [first, second, ..] = arguments;
         let alias = |via| ContextCall::Alias { handle: result, via };
-        Some(Call::Context(match self.shape {
+        Some(match self.shape {
             Shape::CreatePool => alias(layouts::location(detail)),
             Shape::CreateStream => alias(Via::Thread),
             Shape::AliasOrdinal(at) => alias(Via::Ordinal(ordinal(at))),
@@ -246,30 +335,14 @@ impl Function {
             Shape::ResetCurrent => ContextCall::ResetCurrent,
             Shape::CreateContext(at) => ContextCall::Create { context: result, ordinal: ordinal(at) },
             Shape::DestroyContext => ContextCall::Destroy { context: first },
-            Shape::SetContext => ContextCall::Set { context: first },
+            Shape::CreateGreen => ContextCall::CreateGreen { green: result, ordinal: ordinal(2) },
+            Shape::DestroyGreen => ContextCall::DestroyGreen { green: first },
+            Shape::SetUnlessNull if first == 0 => return None,
+            Shape::SetContext | Shape::SetUnlessNull => ContextCall::Set { context: first },
             Shape::PushContext => ContextCall::Push { context: first },
             Shape::PopContext => ContextCall::Pop,
             Shape::SetDevice => ContextCall::SetDevice { ordinal: ordinal(0) },
-            shape => {
-                return Some(match shape {
-                    Shape::Initialise => Call::Initialise,
-                    Shape::Free(at) => Call::Free { address: arguments[at] },
-                    Shape::Unregister => Call::Unregister { address: first },
-                    Shape::Map => Call::Map { address: first, bytes: second, handle: arguments[3] },
-                    Shape::Unmap => Call::Unmap { address: first, bytes: second },
-                    Shape::Retain => Call::Retain { address: second, handle: result },
-                    Shape::Release(at) => Call::Release { handle: arguments[at] },
-                    Shape::SetPoolAttribute if ordinal(1) == RELEASE_THRESHOLD => {
-                        Call::KeepInPool { pool: first, threshold_bytes: detail[0] }
-                    }
-                    Shape::NamePool => Call::NamePool { pool: result, ordinal: ordinal(1) },
-                    Shape::TrimPool => Call::TrimPool,
-                    Shape::Identify => Call::Identify { ordinal: ordinal(1), uuid: layouts::uuid(detail) },
-                    Shape::ZeroLocate => Call::Locate { device: first, bus_id: layouts::bus_id(detail) },
-                    Shape::Unmodelled => Call::Unmodelled { function: self.symbol.into() },
-                    _ => return None,
-                });
-            }
-        }))
+            _ => return None,
+        })
     }
 }

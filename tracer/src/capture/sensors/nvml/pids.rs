@@ -1,11 +1,7 @@
 //! Turns the pids that NVML lists into those of gputrace's own PID namespace.
 
-use std::os::unix::fs::MetadataExt;
+use crate::{capture::sensors::host, ledger::tree::Tree, model::event::Charge};
 
-use crate::{ledger::tree::Tree, model::event::Charge};
-
-/// The kernel gives the first PID namespace this inode on every host.
-const HOST_NAMESPACE_INODE: u64 = 0xefff_fffc;
 /// The first driver that lists pids as its caller sees them.
 const FIRST_TO_TRANSLATE: (u32, u32) = (535, 113);
 
@@ -19,9 +15,11 @@ pub enum Pids {
 
 impl Pids {
     pub fn here(driver_version: Option<&str>) -> Self {
-        let is_inside =
-            std::fs::metadata("/proc/self/ns/pid").is_ok_and(|it| it.ino() != HOST_NAMESPACE_INODE);
-        if is_inside { Self::inside_a_namespace(driver_version.unwrap_or_default()) } else { Self::Ours }
+        if host::is_in_first_pid_namespace() {
+            Self::Ours
+        } else {
+            Self::inside_a_namespace(driver_version.unwrap_or_default())
+        }
     }
 
     fn inside_a_namespace(driver_version: &str) -> Self {
