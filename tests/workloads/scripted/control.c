@@ -5,6 +5,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/wait.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "script.h"
@@ -40,6 +41,18 @@ static void repeat(struct script *script) {
     uint64_t count = take_number(script);
     struct script block = take_block(script);
     while (count-- > 0) run_all(block);
+}
+
+uint64_t now_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * UINT64_C(1000000000) + now.tv_nsec;
+}
+
+static void repeat_for(struct script *script) {
+    uint64_t end_ns = now_ns() + take_number(script) * 1000000;
+    struct script block = take_block(script);
+    while (now_ns() < end_ns) run_all(block);
 }
 
 static void set_variable(struct script *script) {
@@ -117,6 +130,7 @@ const struct operation control_operations[] = {
     {"meet", "- block until another thread or forked relative also meets", meet},
     {"sleep", "MILLISECONDS", sleep_ms},
     {"repeat", "COUNT { ... }", repeat},
+    {"repeat-for", "MILLISECONDS { ... }", repeat_for},
     {"setenv", "NAME VALUE", set_variable},
     {"thread", "{ ... }", thread_block},
     {"fork", "{ ... }: a child forked after CUDA started cannot use it", fork_block},

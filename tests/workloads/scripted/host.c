@@ -1,5 +1,6 @@
 // Operations on ordinary host memory.
 #include <inttypes.h>
+#include <poll.h>
 #include <stdio.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -54,10 +55,25 @@ static void print_resident(struct script *script) {
     fclose(rollup);
 }
 
+// Both calls wait for whoever is walking the address space. The pause leaves the CPU to others.
+static void time_mappings(struct script *script) {
+    const struct timespec pause = {.tv_nsec = 100000};
+    uint64_t slowest_ns = 0;
+    while (ppoll(&(struct pollfd){.fd = STDIN_FILENO, .events = POLLIN}, 1, &pause, NULL) == 0) {
+        uint64_t start_ns = now_ns();
+        void *page = mmap(NULL, 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        if (page == MAP_FAILED || munmap(page, 1) != 0) die("cannot map a page: %m");
+        uint64_t taken_ns = now_ns() - start_ns;
+        if (taken_ns > slowest_ns) slowest_ns = taken_ns;
+    }
+    say("slowest %" PRIu64, slowest_ns);
+}
+
 const struct operation host_operations[] = {
     {"touch", "NAME SIZE: make host memory resident", touch},
     {"rewrite", "NAME SIZE: write to its first bytes again", rewrite},
     {"free", "NAME: free any kind of memory with the call that suits it", free_value},
     {"rss", "- print the resident bytes, as the kernel counts them", print_resident},
+    {"time-mmap", "- map and unmap a page until input comes; print the slowest pair's ns", time_mappings},
     {0},
 };

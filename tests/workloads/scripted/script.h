@@ -39,3 +39,4 @@ __attribute__((format(printf, 1, 2), noreturn)) void die(const char *format, ...
 // Reads no further than the line's end, which leaves the rest to other processes.
 bool read_line(char *line, int capacity);
 void *map_pages(uint64_t bytes);
+uint64_t now_ns(void);

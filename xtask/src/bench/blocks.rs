@@ -117,10 +117,7 @@ pub fn while_attached<T>(
     options: &[&str],
     work: impl FnOnce() -> Result<T>,
 ) -> Result<T> {
-    let mut gputrace = training.gpu.command(&rig.gputrace);
-    let mut tracer =
-        Process::spawn(gputrace.args(rig.report_options()).args(options).args(["--pid", &pid.to_string()]))?;
-    tracer.expect_on_stderr("gputrace: attached to")?;
+    let mut tracer = rig.attach(&training.gpu, pid, options)?;
     let outcome = work()?;
     tracer.signal(Signal::INT)?;
     tracer.finish(0)?;

@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use tempfile::TempDir;
-use testbed::{Gpu, Process, Simulator};
+use testbed::{Gpu, Process};
 
 use super::{Rig, rig::field};
 
@@ -28,10 +28,7 @@ pub struct Daemon {
 
 impl Daemon {
     pub fn start(rig: &Rig, options: &[&str]) -> Result<Self> {
-        let mut simulator = Simulator::build()?;
-        simulator.driver_directory = rig.use_driver(&simulator.driver_directory.join("libcuda.so.1"))?;
-        simulator.driver_directory.pop();
-        let gpu = simulator.gpu()?.with("GPUSIM_DEVICES", DEVICES.to_string());
+        let gpu = rig.simulated_gpu()?.with("GPUSIM_DEVICES", DEVICES.to_string());
         let gpu = gpu.with("GPUSIM_CONTEXT_MIB", "16").with("GPUSIM_INIT_MS", "0");
         let history = tempfile::tempdir_in(testbed::cache_directory()?)?;
         let mut command = gpu.command("unshare");

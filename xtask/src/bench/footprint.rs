@@ -64,18 +64,21 @@ pub fn run(rig: &Rig) -> Result<Outcome> {
 
 /// gputrace, and those of its children that are not the job.
 fn tracer_pids(tracer_pid: u64, job_pid: u64) -> Result<Vec<u64>> {
-    let mut pids = vec![tracer_pid];
-    for thread in fs::read_dir(format!("/proc/{tracer_pid}/task"))? {
+    Ok(children(tracer_pid)?.into_iter().filter(|&pid| pid != job_pid).chain([tracer_pid]).collect())
+}
+
+pub fn children(pid: u64) -> Result<Vec<u64>> {
+    let mut pids = Vec::new();
+    for thread in fs::read_dir(format!("/proc/{pid}/task"))? {
         for child in fs::read_to_string(thread?.path().join("children"))?.split_whitespace() {
             pids.push(child.parse()?);
         }
     }
-    pids.retain(|&pid| pid != job_pid);
     Ok(pids)
 }
 
 /// From the process's clock, since /proc counts in ticks of 10 ms.
-fn cpu_seconds(pid: u64) -> Result<f64> {
+pub fn cpu_seconds(pid: u64) -> Result<f64> {
     let (mut clock, mut time) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
     // SAFETY: each call writes only to the variable that it is lent.
     let is_read = unsafe {
@@ -86,7 +89,7 @@ fn cpu_seconds(pid: u64) -> Result<f64> {
     Ok(Duration::new(time.tv_sec.try_into()?, time.tv_nsec.try_into()?).as_secs_f64())
 }
 
-fn peak_rss_mib(pid: u64) -> Result<f64> {
+pub fn peak_rss_mib(pid: u64) -> Result<f64> {
     let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
     let kib: f64 = field(&status, "VmHWM").context("no VmHWM")?.trim_end_matches(" kB").parse()?;
     Ok(kib / 1024.0)

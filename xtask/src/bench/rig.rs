@@ -10,13 +10,13 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use tempfile::TempDir;
-use testbed::{Gpu, Process, RealDriver, Torch, Workloads};
+use testbed::{Gpu, Process, RealDriver, Simulator, Torch, Workloads};
 
 pub struct Rig {
     pub gputrace: PathBuf,
     pub workloads: Workloads,
     scratch: TempDir,
-    is_quick: bool,
+    pub is_quick: bool,
 }
 
 impl Rig {
@@ -45,11 +45,33 @@ impl Rig {
         self.use_driver(&RealDriver::install()?.library)
     }
 
+    /// A simulated machine with a copy of the driver, for the same reason.
+    pub fn simulated_gpu(&self) -> Result<Gpu> {
+        let mut simulator = Simulator::build()?;
+        self.use_driver(&simulator.library("libcuda.so.1"))?;
+        simulator.driver_directory = self.scratch.path().to_owned();
+        simulator.gpu()
+    }
+
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
         // With no device visible, calls fail at once on a GPU host too.
         command.env("LD_LIBRARY_PATH", self.scratch.path()).env("CUDA_VISIBLE_DEVICES", "");
         command
+    }
+
+    /// A path in the scratch directory.
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.scratch.path().join(name)
+    }
+
+    /// Returns once gputrace has attached. It leaves a report for the rig to take.
+    pub fn attach(&self, gpu: &Gpu, pid: u64, options: &[&str]) -> Result<Process> {
+        let mut command = gpu.command(&self.gputrace);
+        command.args(self.report_options()).args(options).args(["--pid", &pid.to_string()]);
+        let mut tracer = Process::spawn(&mut command)?;
+        tracer.expect_on_stderr("gputrace: attached to")?;
+        Ok(tracer)
     }
 
     /// The options that make gputrace write what [`Rig::take_report`] reads.

@@ -74,26 +74,27 @@ fn trace(rig: &Rig, script: &str) -> Result<Run> {
     let gpu = Simulator::build()?.gpu()?.with("GPUSIM_INIT_MS", "0");
     let mut job = Process::spawn(gpu.command(&rig.workloads.scripted).args(["wait ready", script]))?;
     let pid = job.expect("ready")?;
-    let mut tracer =
-        Process::spawn(gpu.command(&rig.gputrace).args(rig.report_options()).args(["--pid", &pid]))?;
-    tracer.expect_on_stderr("gputrace: attached to")?;
+    let mut tracer = rig.attach(&gpu, pid.parse()?, &[])?;
     let start = Instant::now();
     job.send("")?;
     let usage = await_usage(tracer.pid())?;
     let wall_seconds = start.elapsed().as_secs_f64();
     job.finish(0)?;
     tracer.finish(0)?;
-    let seconds = |time: libc::timeval| time.tv_sec as f64 + time.tv_usec as f64 / 1e6;
     Ok(Run {
         report: rig.take_unchecked_report()?,
         wall_seconds,
-        cpu_seconds: seconds(usage.ru_utime) + seconds(usage.ru_stime),
+        cpu_seconds: used_cpu_seconds(&usage),
         rss_mib: usage.ru_maxrss as f64 / 1024.0,
     })
 }
 
+pub fn used_cpu_seconds(usage: &libc::rusage) -> f64 {
+    [usage.ru_utime, usage.ru_stime].iter().map(|time| time.tv_sec as f64 + time.tv_usec as f64 / 1e6).sum()
+}
+
 /// Waits for a child to end, and leaves it unreaped. Only the raw call also gives what it used.
-fn await_usage(pid: u64) -> Result<libc::rusage> {
+pub fn await_usage(pid: u64) -> Result<libc::rusage> {
     // SAFETY: both structures are plain integers, and the call writes only to them.
     unsafe {
         let (mut info, mut usage): (libc::siginfo_t, libc::rusage) = std::mem::zeroed();
