@@ -134,13 +134,16 @@ pub fn spark(value: u64, top: u64) -> char {
 }
 
 fn json(data: &impl Serialize) -> Vec<u8> {
-    let mut json = String::new();
+    let mut json = serde_json::to_string_pretty(data).expect("there are only string keys");
     // JSON itself escapes only the first 32 of the characters that a terminal obeys.
-    for character in serde_json::to_string_pretty(data).expect("there are only string keys").chars() {
-        if character != '\n' && text::is_unsafe(character) {
-            json += &format!("\\u{:04x}", u32::from(character));
-        } else {
-            json.push(character);
+    let is_left = |character: char| character > '~' && text::is_unsafe(character);
+    if json.contains(is_left) {
+        for character in std::mem::take(&mut json).chars() {
+            if is_left(character) {
+                json += &format!("\\u{:04x}", u32::from(character));
+            } else {
+                json.push(character);
+            }
         }
     }
     (json + "\n").into_bytes()
