@@ -1,6 +1,6 @@
 //! Finds the longest that each tool holds up a large process's `mmap`.
 
-use std::{thread::sleep, time::Duration};
+use std::{process::Command, thread::sleep, time::Duration};
 
 use anyhow::Result;
 use testbed::{Peers, Process};
@@ -21,7 +21,8 @@ pub fn run(rig: &Rig) -> Result<Outcome> {
     let (peers, gpu) = (Peers::install()?, rig.simulated_gpu()?);
     let mut job = Process::spawn(&mut gpu.command(&rig.workloads.scripted))?;
     job.send(&format!("device 0 alloc a 1G touch pages {RESIDENT_GIB}G say ready"))?;
-    job.expect("ready")?;
+    // Or the figure would be how long the scheduler lent the job's CPU to something else.
+    crate::run(Command::new("chrt").args(["--fifo", "--pid", "1", &job.expect("ready")?]))?;
 
     let rounds = rig.rounds(3);
     let mut samples_ms: Vec<_> =
@@ -64,10 +65,11 @@ pub fn run(rig: &Rig) -> Result<Outcome> {
             },
         }],
         method: format!(
-            "a C program with a GPU context and {RESIDENT_GIB} GiB in small pages maps and unmaps a page, pauses \
-             0.1 ms, and keeps the longest wall time of a pair. In each of {rounds} rounds the tools of `accuracy` \
-             in turn attach, watch for {WINDOW:?} and detach, all of which counts. gputrace has its defaults: with \
-             `--pss` or forked workers it too [walks the page tables](figures.md#host-memory).{}",
+            "a C program with a GPU context and {RESIDENT_GIB} GiB in small pages maps and unmaps a page every \
+             0.1 ms at real-time priority, and keeps the longest wall time of a pair. In each of {rounds} rounds the \
+             tools of `accuracy` in turn attach, watch for {WINDOW:?} and detach, all of which counts. gpu_tracker \
+             walks the page tables through `smaps`, which on Linux 7.3 holds up no other mapping. gputrace has its \
+             defaults; [with `--pss` or forked workers](figures.md#host-memory) it does hold up the job.{}",
             table("stalls under each tool", &rows),
         ),
     })

@@ -47,17 +47,14 @@ pub fn run(rig: &Rig) -> Result<Outcome> {
     let (gnu_time, rounds) = (Peers::install_gnu_time()?, rig.rounds(3));
     let mut timer = Timer { rig, gnu_time, rounds, time_ratios: Vec::new(), memory_ratios: Vec::new() };
     let gpu = rig.simulated_gpu()?;
-    let mut rows = vec![vec![
-        "Command".to_owned(),
-        format!("{steps} and {} training steps", SCALES[1] * steps),
-        format!("{processes} and {} processes", SCALES[1] * processes),
-    ]];
+    let sizes = |count: usize, what| format!("{count} and {} {what}", SCALES[1] * count);
+    let mut rows =
+        vec![vec!["Command".to_owned(), sizes(steps, "training steps"), sizes(processes, "processes")]];
     let formats = names::<Format>().map(|name| format!("report run.gputrace --format {name}"));
     let diffs = names::<PlainFormat>().map(|name| format!("diff run.json run.json --format {name}"));
-    let others = ["report run.json", "diff run.gputrace run.gputrace", "estimate --recording run.gputrace"];
+    let others = ["report run.json", "diff run.gputrace run.gputrace"];
     for command in formats.chain(diffs).chain(others.map(str::to_owned)) {
-        let more = if command.starts_with("estimate") { TINY_MODEL } else { "" };
-        let mut cell = |inputs| timer.compare(&command, more, [&gpu; 2], inputs);
+        let mut cell = |inputs| timer.compare(&command, "", [&gpu; 2], inputs);
         rows.push(vec![format!("`{command}`"), cell(&trainings)?, cell(&trees)?]);
     }
 
@@ -65,16 +62,14 @@ pub fn run(rig: &Rig) -> Result<Outcome> {
     for name in names::<PlainFormat>() {
         let command = format!("estimate . --format {name}");
         let cell = timer.compare(&command, "--memory 1000G", [&gpu; 2], &models)?;
-        other_rows.push(vec![
-            format!("`{command}`"),
-            format!("{SHARDS} and {} shards", SCALES[1] * SHARDS),
-            cell,
-        ]);
+        other_rows.push(vec![format!("`{command}`"), sizes(SHARDS, "shards"), cell]);
     }
+    let cell = timer.compare("estimate --recording run.gputrace", TINY_MODEL, [&gpu; 2], &trainings)?;
+    other_rows.push(vec!["`estimate --recording`".to_owned(), sizes(steps, "training steps"), cell]);
     let [few, many] =
         SCALES.map(|scale| anyhow::Ok(rig.simulated_gpu()?.with("GPUSIM_DEVICES", scale.to_string())));
     let cell = timer.compare("doctor", "", [&few?, &many?], &models)?;
-    other_rows.push(vec!["`doctor`".to_owned(), format!("{} and {} GPUs", SCALES[0], SCALES[1]), cell]);
+    other_rows.push(vec!["`doctor`".to_owned(), sizes(1, "GPUs"), cell]);
 
     let [(time_ratio, slowest), (memory_ratio, largest)] = [timer.time_ratios, timer.memory_ratios]
         .map(|ratios| ratios.into_iter().max_by(|a, b| a.0.total_cmp(&b.0)).unwrap_or_default());
