@@ -1,11 +1,9 @@
 //! Times blocks of training steps in one process, under several conditions in turn.
 
-use std::process::Command;
-
 use anyhow::Result;
 use rustix::process::Signal;
 use serde_json::Value;
-use testbed::{Output, Process};
+use testbed::{Gpu, Output, Process};
 
 use super::{
     Rig, Row, Verdict,
@@ -120,17 +118,15 @@ pub fn block(job: &mut Process) -> Result<Value> {
     Training::advance(job, STEPS_TAKEN)
 }
 
-/// Does `work` with `gputrace` attached to `pid`, which leaves a report for the rig to take.
+/// Does `work` with gputrace attached to `pid`, which leaves a report for the rig to take.
 pub fn while_attached<T>(
     rig: &Rig,
-    mut gputrace: Command,
+    gpu: &Gpu,
     pid: u64,
     options: &[&str],
     work: impl FnOnce() -> Result<T>,
 ) -> Result<(T, Output)> {
-    let mut tracer =
-        Process::spawn(gputrace.args(rig.report_options()).args(options).args(["--pid", &pid.to_string()]))?;
-    tracer.expect_on_stderr("gputrace: attached to")?;
+    let mut tracer = rig.attach(gpu, pid, options)?;
     let outcome = work()?;
     tracer.signal(Signal::INT)?;
     Ok((outcome, tracer.finish(0)?))

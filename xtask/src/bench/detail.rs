@@ -19,8 +19,7 @@ const TARGET_RATIO: f64 = 0.75;
 pub fn run(rig: &Rig) -> Result<Outcome> {
     let training = Training::prepare()?;
     let (mut job, pid) = training.start(rig, &[])?;
-    let gputrace = || training.gpu.command(&rig.gputrace);
-    let (_, log) = while_attached(rig, gputrace(), pid, &[OPTIONS, &["--verbose"]].concat(), || Ok(()))?;
+    let (_, log) = while_attached(rig, &training.gpu, pid, &[OPTIONS, &["--verbose"]].concat(), || Ok(()))?;
     let conditions = [Baseline, Control, Traced, Empty];
     let rounds = Rounds::measure(rig.rounds(40), &conditions, |condition| match condition {
         Baseline => block(&mut job),
@@ -29,7 +28,7 @@ pub fn run(rig: &Rig) -> Result<Outcome> {
             block(&mut job)
         }
         Traced => {
-            let (counters, _) = while_attached(rig, gputrace(), pid, OPTIONS, || block(&mut job))?;
+            let (counters, _) = while_attached(rig, &training.gpu, pid, OPTIONS, || block(&mut job))?;
             ensure_was_detailed(&rig.take_report()?, &counters, STEPS_TAKEN)?;
             Ok(counters)
         }

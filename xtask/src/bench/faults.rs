@@ -19,10 +19,11 @@ const PAGE_BYTES: usize = 4096;
 pub const BLOCKS: usize = 100;
 
 pub fn run(rig: &Rig) -> Result<Outcome> {
+    let gpu = rig.simulated_gpu()?;
     let idle = Process::spawn(&mut rig.command("cat"))?;
     let fault_ns = || Ok(1e9 * least_cpu_seconds(fault_pages)? / FAULTED_PAGES as f64);
     let while_tracing = |pid| {
-        let (ns, _) = while_attached(rig, rig.command(&rig.gputrace), pid, &[], fault_ns)?;
+        let (ns, _) = while_attached(rig, &gpu, pid, &[], fault_ns)?;
         rig.take_report().map(|_| ns)
     };
     let rounds = rig.rounds(40);

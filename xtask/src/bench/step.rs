@@ -19,8 +19,7 @@ pub fn run(rig: &Rig) -> Result<Outcome> {
         if condition != Condition::Traced {
             return block(&mut job);
         }
-        let gputrace = training.gpu.command(&rig.gputrace);
-        let (counters, _) = while_attached(rig, gputrace, pid, &[], || block(&mut job))?;
+        let (counters, _) = while_attached(rig, &training.gpu, pid, &[], || block(&mut job))?;
         Training::ensure_was_read(&rig.take_report()?, &counters)?;
         Ok(counters)
     })?;
