@@ -10,6 +10,7 @@ use crate::{
     model::{
         Pid,
         event::{SharingSample, What},
+        figure::Metric,
     },
 };
 
@@ -20,24 +21,34 @@ const DUTY: i64 = 200;
 const MAX_CREDIT_NS: i64 = 50_000_000;
 /// A walk of this much takes about 5 ms, the longest stall that is caused unasked.
 const MAX_UNASKED_BYTES: u64 = 850 << 20;
+/// Without forked workers, sharing is measured again when resident memory has moved by one part in this many.
+const MOVED_PARTS: u64 = 200;
 
 pub fn run(sink: &Sink, is_asked: bool) {
     let mut credit_ns = 0;
     // A fork on its way to an exec is no worker, so a worker must be seen twice.
     let mut forked = Vec::new();
+    let (mut swept_pids, mut swept_bytes) = (Vec::new(), 0);
     loop {
         sleep(INTERVAL);
         credit_ns = (credit_ns + INTERVAL.as_nanos() as i64 / DUTY).min(MAX_CREDIT_NS);
-        if credit_ns > 0 {
+        let pids = sink.live_pids();
+        let bytes = sink.read(|ledger| ledger.totals.tree.gauges[Metric::HostRss].bytes.unwrap_or(0));
+        // A worker's copy of a page on writing to it changes no resident size.
+        let is_steady = forked.is_empty() && pids == swept_pids && bytes.abs_diff(swept_bytes) < bytes / MOVED_PARTS;
+        if credit_ns > 0 && (is_asked || !is_steady) {
             let cpu_ns = thread_cpu_ns();
-            sweep(sink, is_asked, &mut forked);
+            if let Some(outcome) = sweep(&pids, is_asked, &mut forked) {
+                sink.submit(outcome);
+                (swept_pids, swept_bytes) = (pids, bytes);
+            }
             credit_ns -= (thread_cpu_ns() - cpu_ns) as i64;
         }
     }
 }
 
-fn sweep(sink: &Sink, is_asked: bool, forked: &mut Vec<Pid>) {
-    let pids = sink.live_pids();
+/// None if it must be tried again.
+fn sweep(pids: &[Pid], is_asked: bool, forked: &mut Vec<Pid>) -> Option<What> {
     let stats: Vec<_> =
         pids.iter().filter_map(|&pid| stat(pid)).filter(|stat| !borrows_memory(stat)).collect();
     let is_forked =
@@ -48,11 +59,8 @@ fn sweep(sink: &Sink, is_asked: bool, forked: &mut Vec<Pid>) {
 
     let page_bytes = rustix::param::page_size() as u64;
     if !is_asked && !has_workers && stats.iter().any(|stat| stat.rss * page_bytes > MAX_UNASKED_BYTES) {
-        if forked.is_empty() {
-            let reason = "measuring a large process would stall it; --pss does so anyway".to_owned();
-            sink.submit(What::SharingSweepSkipped { reason });
-        }
-        return;
+        let reason = "measuring a large process would stall it; --pss does so anyway".to_owned();
+        return forked.is_empty().then_some(What::SharingSweepSkipped { reason });
     }
     let sample = |pid: Pid| {
         let [rss_bytes, pss_bytes, clean_bytes, dirty_bytes] =
@@ -70,7 +78,5 @@ fn sweep(sink: &Sink, is_asked: bool, forked: &mut Vec<Pid>) {
     let has_stayed = |before: &procfs::process::Stat| {
         stat(before.pid as Pid).is_some_and(|now| now.startstack == before.startstack)
     };
-    if let Some(samples) = samples.filter(|samples| !samples.is_empty() && stats.iter().all(has_stayed)) {
-        sink.submit(What::SharingSweep(samples));
-    }
+    samples.filter(|samples| !samples.is_empty() && stats.iter().all(has_stayed)).map(What::SharingSweep)
 }
