@@ -1,12 +1,14 @@
 //! A recording gives what the live run gave, and outlasts a kill, a failed launch and a full disk.
 
 use std::fs;
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::Result;
 use libtest_mimic::Trial;
 use rustix::process::Signal;
-use testbed::{GIB, Process, Torch, eventually};
+use serde_json::json;
+use testbed::{GIB, Output, Process, Torch, eventually};
 
 use crate::harness::{MODES, Machine, Need, gputrace_path, torch_trials, trials};
 use crate::verbs::assert_says;
@@ -21,6 +23,7 @@ pub fn trials() -> Vec<Trial> {
         a_full_disk_costs_only_the_files,
         a_limit_on_file_size_costs_only_the_files,
         bad_files_are_refused_in_little_memory,
+        a_small_file_cannot_take_much_memory,
     ];
     trials.extend(torch_trials![&Torch::versions()[..1], &MODES[..1];
         replay_equals_live_without_root_or_a_gpu,
@@ -100,11 +103,60 @@ fn a_limit_on_file_size_costs_only_the_files() -> Result<()> {
     outgrow(&machine, "ulimit -f 16", "File too large")
 }
 
-/// One chunk of a mebibyte, holding zstd blocks that each stand for 128 KiB: 32 GiB in all.
-fn bomb() -> Vec<u8> {
-    let frame = [&[0x28, 0xb5, 0x2f, 0xfd, 0, 0x50][..], &[2, 0, 0x10, 1].repeat(1 << 18)].concat();
+/// A recording of one chunk, which holds these zstd blocks.
+fn of_blocks(blocks: &[u8]) -> Vec<u8> {
+    let frame = [&[0x28, 0xb5, 0x2f, 0xfd, 0, 0x50][..], blocks].concat();
     let head = [1, frame.len() as u32, crc32fast::hash(&frame)].map(u32::to_le_bytes);
     [b"GPUTRACE", head.as_flattened(), &frame].concat()
+}
+
+/// A mebibyte of blocks that each stand for 128 KiB: 32 GiB in all.
+fn bomb() -> Vec<u8> {
+    of_blocks(&[2, 0, 0x10, 1].repeat(1 << 18))
+}
+
+/// Events in JSON, all at one time. A run of `~` takes a block of four bytes, and the rest is stored as it is.
+fn of_events(events: impl Iterator<Item = String>) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    for json in events {
+        let len = [0x80 | json.len() as u8, 0x80 | (json.len() >> 7) as u8, (json.len() >> 14) as u8];
+        bytes.extend([&[0, 0][..], &len, json.as_bytes()].concat());
+    }
+    let runs = bytes.chunk_by(|a, b| (*a == b'~') == (*b == b'~')).flat_map(|run| run.chunks(128 << 10));
+    let block = |run: &[u8]| {
+        let is_repeated = run[0] == b'~';
+        let head = ((run.len() as u32) << 3 | u32::from(is_repeated) << 1).to_le_bytes();
+        [&head[..3], if is_repeated { &run[..1] } else { run }].concat()
+    };
+    of_blocks(&runs.flat_map(block).collect::<Vec<_>>())
+}
+
+/// One long text is copied for each of many processes: by the ledger, or only by the report.
+fn a_small_file_cannot_take_much_memory() -> Result<()> {
+    let machine = Machine::new()?;
+    let long = "~".repeat(2_000_000);
+    let began = json!({"began": {"host": {"name": "", "kernel": "", "architecture": "", "cpus": 1},
+        "devices": [], "began_unix_ns": 0, "is_attached": false, "resident_error_bytes": 0,
+        "detail": {"stacks": false, "phases": false}}});
+    let change = |pid: u32, change| json!({"process": {"pid": pid, "change": change}});
+    let started = |pid| change(pid, json!({"started": {"parent": 1, "name": ""}}));
+    for text in [
+        change(1, json!({"described": {"name": "", "script": long}})),
+        json!({"source": {"source": "allocator_probes", "problem": long}}),
+    ] {
+        let events = [began.clone(), started(1), text].into_iter().chain((2..1000).map(started));
+        fs::write(machine.path("small"), of_events(events.map(|event| event.to_string())))?;
+        let output = report_within(1 << 30, &machine.path("small"))?;
+        assert_says(&output, &["cannot read", "MiB of memory for its size", "copy it again"]);
+    }
+    Ok(())
+}
+
+/// What gputrace says as it refuses a file.
+fn report_within(data_bytes: u64, file: &Path) -> Result<Output> {
+    let mut command = Command::new("prlimit");
+    command.args([&format!("--data={data_bytes}"), "--cpu=5"]).arg(gputrace_path()?).arg("report").arg(file);
+    Process::spawn(&mut command)?.finish(125)
 }
 
 fn bad_files_are_refused_in_little_memory() -> Result<()> {
@@ -128,13 +180,7 @@ fn bad_files_are_refused_in_little_memory() -> Result<()> {
     ];
     for (bytes, phrase) in cases {
         fs::write(machine.path("bad"), bytes)?;
-        let mut command = Command::new("prlimit");
-        command
-            .args(["--data=67108864", "--cpu=5"])
-            .arg(gputrace_path()?)
-            .arg("report")
-            .arg(machine.path("bad"));
-        assert_says(&Process::spawn(&mut command)?.finish(125)?, &["cannot read", phrase]);
+        assert_says(&report_within(64 << 20, &machine.path("bad"))?, &["cannot read", phrase]);
     }
     Ok(())
 }

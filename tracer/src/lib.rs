@@ -10,6 +10,8 @@ pub mod cli;
 pub mod daemon;
 pub mod estimate;
 pub mod fleet;
+#[cfg(test)]
+mod fuzz;
 pub mod ledger;
 pub mod model;
 pub mod recording;

@@ -59,6 +59,7 @@ fn script(arguments: &[impl AsRef<str>]) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::fuzz;
 
     #[test]
     fn only_the_script_or_module_is_kept() {
@@ -78,5 +79,17 @@ mod tests {
     #[test]
     fn an_argument_that_was_cut_short_is_dropped() {
         assert_eq!(describe("python".into(), b"python\0/a/long/pa").script, None);
+    }
+
+    #[test]
+    fn fuzz_command_lines() {
+        fuzz::run(2000, |dice| {
+            let start = dice.pick(&["python3\0-u\0/a/train.py", "python\0-X\0dev\0-um\0torch.run"]);
+            let arguments = dice.garble("--token\0secret\0", &["\0-m\0", "\0-c", "/", "python"]);
+            let script = describe(String::new(), &[start.as_bytes(), b"\0", &arguments].concat()).script;
+            assert!(matches!(script.as_deref(), Some("train.py" | "torch.run")), "{script:?}");
+            let garbled = dice.garble(format!("{start}\0"), &["\0", "-", "m", "-W", "--", "é"]);
+            describe(String::new(), &garbled).script.is_some()
+        });
     }
 }

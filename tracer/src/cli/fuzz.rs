@@ -1,39 +1,33 @@
-//! No file may make a report, a budget, a diff or a format panic. `FUZZ_CASES` makes the run longer.
+//! No file may make a report, a budget, a diff or a format panic, or cost much.
 
-use std::{fs, panic::catch_unwind, path::PathBuf};
+use std::{fs, path::PathBuf};
 
 use clap::ValueEnum;
 use serde_json::{Value, json};
 
 use super::load;
 use crate::{
+    fuzz::{self, Dice},
     ledger::window::Window,
-    model::{figure::Metric, units::Unit},
-    recording::{
-        Writer,
-        arbitrary::{Dice, NAMES},
-        codec::Codec,
+    model::{
+        event::{Event, ProcessChange, What},
+        figure::Metric,
+        host::Vendor,
+        stack::Stack,
+        units::Unit,
     },
+    recording::{Writer, arbitrary::NAMES, codec::Codec},
     render::{Format, PlainFormat},
     report::{budget::Budget, diff::Diff, schema::Report},
 };
 
-/// `case` says whether its input was accepted. Some must be, or nothing past the reader is tested.
-fn fuzz(case: fn(&mut Dice) -> bool) {
-    let cases = std::env::var("FUZZ_CASES").map_or(24, |cases| cases.parse().unwrap());
-    let outcomes: Vec<_> =
-        (0..cases).map(|seed| (seed, catch_unwind(|| case(&mut Dice::new(seed))).ok())).collect();
-    let failed: Vec<_> =
-        outcomes.iter().filter(|(_, outcome)| outcome.is_none()).map(|(seed, _)| seed).collect();
-    assert!(failed.is_empty(), "these seeds panic: {failed:?}");
-    assert!(outcomes.iter().filter(|(_, outcome)| *outcome == Some(true)).count() as u64 > cases / 10);
-}
+const CASES: u64 = 24;
 
 fn open(files: &[Vec<u8>], window: &Window) -> Option<Report> {
     let directory = tempfile::tempdir().unwrap();
     let paths: Vec<PathBuf> = (0..files.len()).map(|part| directory.path().join(part.to_string())).collect();
     paths.iter().zip(files).for_each(|(path, bytes)| fs::write(path, bytes).unwrap());
-    load::report(&paths, window).ok()
+    load::read_files(&paths, window).ok()
 }
 
 fn recording(dice: &mut Dice) -> Vec<u8> {
@@ -67,7 +61,7 @@ fn show(mut report: Report, other: &Report) {
 
 #[test]
 fn events_in_any_order() {
-    fuzz(|dice| {
+    fuzz::run(CASES, |dice| {
         let (Some(report), Some(other)) = (any_report(dice), any_report(dice)) else { return false };
         assert!(open(&[Format::Json.render(&report, Unit::Auto)], &Window::default()).is_some());
         show(report, &other);
@@ -78,7 +72,7 @@ fn events_in_any_order() {
 /// Beneath the checksum, which would otherwise stop them all.
 #[test]
 fn changed_bytes() {
-    fuzz(|dice| {
+    fuzz::run(CASES, |dice| {
         let (mut codec, mut chunk) = (Codec::default(), Vec::new());
         for event in dice.run(80) {
             let start = chunk.len();
@@ -117,7 +111,7 @@ fn edit(value: &mut Value, dice: &mut Dice, rarity: u64) {
 
 #[test]
 fn edited_json() {
-    fuzz(|dice| {
+    fuzz::run(CASES, |dice| {
         let Some(report) = any_report(dice) else { return false };
         let json: Value = serde_json::from_slice(&Format::Json.render(&report, Unit::Auto)).unwrap();
         let accepted = [10, 30, 100, 300].map(|rarity| {
@@ -127,4 +121,28 @@ fn edited_json() {
         });
         accepted.iter().any(Option::is_some)
     });
+}
+
+/// The error for a run with that many events of one kind, each made from its number.
+fn refusal(count: u32, event: impl Fn(u32) -> What) -> String {
+    let events = [What::Began(Box::default())].into_iter().chain((0..count).map(event));
+    let file = tempfile::NamedTempFile::new().unwrap();
+    Writer::write_all(file.as_file(), events.map(|what| Event { at_ns: 0, what })).unwrap();
+    format!("{:#}", load::read_files(&[file.path().to_owned()], &Window::default()).map(drop).unwrap_err())
+}
+
+#[test]
+fn more_than_capture_could_have_recorded() {
+    let started = |pid| What::Process {
+        pid,
+        change: ProcessChange::Started { parent: 0, name: String::new(), host_pid: None },
+    };
+    let visible = ProcessChange::VisibleDevices(Vendor::Nvidia, vec![String::new(); 4097]);
+    for (error, cause) in [
+        (refusal(32_769, started), "32768 processes at once"),
+        (refusal(65_537, |id| What::Stack { id, stack: Stack::default() }), "65536 stacks"),
+        (refusal(1, |pid| What::Process { pid, change: visible.clone() }), "counts or times that no run"),
+    ] {
+        assert!(error.contains(cause) && error.contains("copy it again"), "{error}");
+    }
 }

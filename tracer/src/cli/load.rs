@@ -12,13 +12,14 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use rustc_hash::FxHashMap;
 
+use super::load_limits;
 use crate::{
     ledger::{Ledger, window::Window},
     model::{
         event::{Event, What},
         units::seconds,
     },
-    recording::{MAGIC, Reader},
+    recording::{Reader, may_start_recording},
     report::{hosts::Sums, schema::Report},
 };
 
@@ -26,11 +27,16 @@ use crate::{
 const MAX_JSON_BYTES: u64 = 256 << 20;
 
 pub fn report(paths: &[PathBuf], window: &Window) -> Result<Report> {
+    let (owned_paths, window) = (paths.to_vec(), window.clone());
+    load_limits::within_memory(paths, move || read_files(&owned_paths, &window))
+}
+
+pub(super) fn read_files(paths: &[PathBuf], window: &Window) -> Result<Report> {
     let mut replays = Vec::new();
     for path in paths {
         let mut source = BufReader::new(File::open(path).with_context(|| cannot_read(path))?);
         let start = source.fill_buf().with_context(|| cannot_read(path))?;
-        if !start.iter().zip(MAGIC).all(|(found, expected)| *found == expected) {
+        if !may_start_recording(start) {
             let report = read_json(source).with_context(|| cannot_read(path))?;
             ensure!(
                 paths.len() == 1,
@@ -97,6 +103,7 @@ impl<'a> Replay<'a> {
                     .next_event()?
                     .context("it was cut short before the run began, so there is nothing to report")?,
             );
+            load_limits::check(&ledger)?;
         }
         Ok(Self { path, next: reader.next_event()?, reader, ledger, events: 0 })
     }
@@ -108,6 +115,7 @@ impl<'a> Replay<'a> {
             self.next = self.reader.next_event().with_context(|| cannot_read(self.path))?;
         }
         self.ledger.apply(event);
+        load_limits::check(&self.ledger).with_context(|| cannot_read(self.path))?;
         self.events += 1;
         Ok(true)
     }

@@ -9,6 +9,7 @@ mod estimate;
 #[cfg(test)]
 mod fuzz;
 mod load;
+mod load_limits;
 mod output_file;
 mod outputs;
 mod placeholders;

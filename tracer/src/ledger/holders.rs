@@ -76,6 +76,11 @@ impl Holders {
         }
     }
 
+    /// All that a report could yet list.
+    pub fn holdings(&self) -> impl Iterator<Item = &Holding> {
+        self.entries.keys().chain(self.at_end.keys())
+    }
+
     pub fn at_peak(&self) -> impl Iterator<Item = (Holding, Tally)> {
         let shares = self.entries.iter().map(|(holding, entry)| (*holding, entry.share(self.peaks)));
         shares.filter(|(_, tally)| tally.count > 0)

@@ -20,6 +20,7 @@ pub mod steps;
 mod tests;
 pub mod timeline;
 pub mod tree;
+mod unwound;
 pub mod window;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -31,7 +32,7 @@ use crate::model::{
     event::{Charge, DeviceFault, Event, Run, TracedCall, What},
     figure::{Metric, Quality},
     host::{CgroupMemory, Host, Source, Vendor},
-    stack::{Caller, SampleId, Stack, StackId},
+    stack::{Caller, Stack, StackId},
     torch::TorchReading,
 };
 use devices::Totals;
@@ -82,7 +83,7 @@ pub struct Ledger {
     pub phases: Phases,
     pub has_traced_tensors: bool,
     pub stacks: FxHashMap<StackId, Stack>,
-    pub unwound: FxHashMap<SampleId, StackId>,
+    pub unwound: unwound::Unwound,
     /// Why some of what was asked for is missing.
     pub unsupported: BTreeSet<String>,
 }
@@ -121,7 +122,7 @@ impl Ledger {
                 self.stacks.insert(id, stack);
             }
             What::Unwound { sample, stack } => {
-                self.unwound.insert(sample, stack);
+                self.unwound.insert(sample, stack, self.totals.allocation_holders.as_mut());
             }
             What::Torch { began_ns, readings } => self.read_torch(&readings, began_ns, at_ns),
             What::Driver { vendor, version, cuda_version, devices } => {

@@ -6,6 +6,9 @@ use serde::{Deserialize, Serialize};
 /// Numbers the distinct stacks of one run.
 pub type StackId = u32;
 
+/// In one run. A large model's training has a few thousand.
+pub const MAX_STACKS: usize = 65_536;
+
 /// Numbers the copies of native stacks, each of which is unwound some time after its call.
 pub type SampleId = u32;
 

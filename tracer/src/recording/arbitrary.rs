@@ -2,7 +2,10 @@
 
 use serde_json::{Value, from_value, json};
 
-use crate::model::event::{Event, What};
+use crate::{
+    fuzz::Dice,
+    model::event::{Event, What},
+};
 
 pub const NAMES: [&str; 8] = [
     "",
@@ -15,36 +18,10 @@ pub const NAMES: [&str; 8] = [
     "<b>\x1b|",
 ];
 
-/// SplitMix64, so that a seed names a case for good.
-pub struct Dice {
-    state: u64,
-    /// One roll in this many gives an extreme value.
-    rarity: u64,
-}
-
 impl Dice {
-    pub fn new(seed: u64) -> Self {
-        Self { state: seed, rarity: [4, 30, 1000][seed as usize % 3] }
-    }
-
-    pub fn below(&mut self, bound: u64) -> u64 {
-        self.state = self.state.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let mixed = (self.state ^ self.state >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-        (mixed ^ mixed >> 31) % bound
-    }
-
-    pub fn pick<T: Clone>(&mut self, items: &[T]) -> T {
-        items[self.below(items.len() as u64) as usize].clone()
-    }
-
     /// Few distinct values, so that events refer to each other, and now and then the largest.
     fn number(&mut self, count: u64, step: u64, max: u64) -> u64 {
-        if self.below(self.rarity) == 0 {
-            self.pick(&[0, 1, max / 2 + 1, max])
-        } else {
-            self.below(count) * step
-        }
+        if self.is_rare() { self.pick(&[0, 1, max / 2 + 1, max]) } else { self.below(count) * step }
     }
 
     /// Replaces each `$kind` with a value, picks one of `["|", …]` and repeats `["*", …]`.

@@ -1,4 +1,4 @@
-//! Refuses events whose numbers no real run could give, so that the ledger's sums cannot overflow.
+//! Refuses events whose numbers no real run could give, which could overflow the ledger's sums or take it long.
 
 use crate::model::{
     event::{Event, ProcessChange, Resident, What},
@@ -9,8 +9,12 @@ use crate::model::{
 const MAX_BYTES: u64 = 1 << 48;
 /// More than a century of uptime.
 const MAX_NS: u64 = 1 << 62;
-/// Devices, or processes on them, in one event.
+/// Processes, or their shares of devices, in one event.
 pub const MAX_ITEMS: usize = 32_768;
+/// In one event. A job's own list of them may repeat one up to half this often.
+const MAX_DEVICES: usize = 4096;
+/// In one stack, of which capture keeps a sixteenth.
+const MAX_FRAMES: usize = 1024;
 
 fn fit(sizes: impl IntoIterator<Item = u64>) -> bool {
     sizes.into_iter().all(|bytes| bytes <= MAX_BYTES)
@@ -33,7 +37,12 @@ fn resident_fits(resident: &Resident) -> bool {
 pub fn is_plausible(event: &Event) -> bool {
     event.at_ns < MAX_NS
         && match &event.what {
-            What::Began(run) => fit([run.resident_error_bytes]),
+            What::Began(run) => fit([run.resident_error_bytes]) && run.devices.len() <= MAX_DEVICES,
+            What::Driver { devices, .. } => devices.len() <= MAX_DEVICES,
+            What::Process { change: ProcessChange::VisibleDevices(_, uuids), .. } => {
+                uuids.len() <= MAX_DEVICES
+            }
+            What::Stack { stack, .. } => stack.frames.len() <= MAX_FRAMES,
             What::ResidentHeldBack { bytes } => fit([*bytes]),
             What::Tensor { change, .. } => totals_fit(change) && fit([change.bytes.unsigned_abs()]),
             What::OutOfMemory { refusal, .. } => totals_fit(refusal),
@@ -49,9 +58,10 @@ pub fn is_plausible(event: &Event) -> bool {
                     })
             }
             What::DeviceTotals { totals, .. } => {
-                totals.iter().filter_map(|total| total.memory).all(|memory| {
-                    fit([memory.total_bytes, memory.reserved_bytes, memory.used_bytes, memory.free_bytes])
-                })
+                totals.len() <= MAX_DEVICES
+                    && totals.iter().filter_map(|total| total.memory).all(|memory| {
+                        fit([memory.total_bytes, memory.reserved_bytes, memory.used_bytes, memory.free_bytes])
+                    })
             }
             What::Charges { charges, .. } => {
                 charges.len() < MAX_ITEMS && fit(charges.iter().filter_map(|charge| charge.bytes))

@@ -20,11 +20,13 @@ mod tests;
 mod writer;
 
 pub use codec::Codec;
-pub use reader::Reader;
+#[cfg(test)]
+pub use limits::is_plausible;
+pub use reader::{DAMAGED, Reader, may_start_recording};
 pub use writer::{Recorder, Recording, Writer};
 
 pub const EXTENSION: &str = ".gputrace";
-pub const MAGIC: [u8; 8] = *b"GPUTRACE";
+const MAGIC: [u8; 8] = *b"GPUTRACE";
 const VERSION: u32 = 1;
 
 /// A chunk ends after this many bytes of events, or after a second.

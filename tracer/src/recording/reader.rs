@@ -2,7 +2,7 @@
 
 use std::io::Read;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use zstd::stream::raw::{DParameter, Decoder, InBuffer, Operation, OutBuffer};
 
 use super::{MAGIC, MAX_CHUNK_BYTES, MAX_EXPANSION, VERSION, WINDOW_LOG, codec::Codec, limits::is_plausible};
@@ -11,7 +11,12 @@ use crate::model::event::Event;
 /// What a file may expand to beyond [`MAX_EXPANSION`].
 const UNCONDITIONAL_BYTES: u64 = 4 << 20;
 
-const DAMAGED: &str = "it is damaged; copy it again from where it was recorded";
+pub const DAMAGED: &str = "it is damaged; copy it again from where it was recorded";
+
+/// True also for a file that ends before it could be told.
+pub fn may_start_recording(start: &[u8]) -> bool {
+    start.iter().zip(MAGIC).all(|(found, expected)| *found == expected)
+}
 
 pub struct Reader<R> {
     source: R,
@@ -26,8 +31,10 @@ pub struct Reader<R> {
 impl<R: Read> Reader<R> {
     pub fn new(mut source: R) -> Result<Self> {
         let head = take(&mut source, MAGIC.len() + 4)?;
-        let is_ours = head.iter().zip(MAGIC).all(|(found, expected)| *found == expected);
-        ensure!(is_ours, "it is not a gputrace recording; make one with `-o run.gputrace`");
+        ensure!(
+            may_start_recording(&head),
+            "it is not a gputrace recording; make one with `-o run.gputrace`"
+        );
         let version = head
             .get(MAGIC.len()..)
             .and_then(|bytes| bytes.try_into().ok())
@@ -60,7 +67,7 @@ impl<R: Read> Reader<R> {
         let mut rest = &self.chunk[self.position..];
         let event = self.codec.decode(&mut rest).context("it is damaged, or was made by a newer gputrace")?;
         self.position = self.chunk.len() - rest.len();
-        ensure!(is_plausible(&event), "it holds sizes or times that no run could have; {DAMAGED}");
+        ensure!(is_plausible(&event), "it holds sizes, counts or times that no run could have; {DAMAGED}");
         Ok(Some(event))
     }
 
@@ -91,20 +98,17 @@ impl<R: Read> Reader<R> {
         self.position = 0;
         let mut input = InBuffer::around(&stored);
         while input.pos() < len || self.chunk.len() == self.chunk.capacity() {
-            if self.chunk.len() as u64 > allowed_bytes {
-                bail!("it expands to far more than any real recording, and is refused");
-            }
             self.chunk.reserve(64 << 10);
             let filled = self.chunk.len();
             self.decompressor
                 .run(&mut input, &mut OutBuffer::around_pos(&mut self.chunk, filled))
                 .ok()
                 .context(DAMAGED)?;
+            ensure!(
+                self.chunk.len() as u64 <= allowed_bytes,
+                "it expands to far more than any real recording; {DAMAGED}"
+            );
         }
-        ensure!(
-            self.chunk.len() as u64 <= allowed_bytes,
-            "it expands to far more than any real recording, and is refused"
-        );
         self.expanded_bytes += self.chunk.len() as u64;
         Ok(true)
     }

@@ -2,8 +2,11 @@
 
 use anyhow::Result;
 
-use super::{Reader, Writer, arbitrary::Dice, codec::Codec};
-use crate::model::event::{Event, ResidentSample, What};
+use super::{Reader, Writer, codec::Codec};
+use crate::{
+    fuzz::Dice,
+    model::event::{Event, ResidentSample, What},
+};
 
 fn read(bytes: &[u8]) -> Result<Vec<Event>> {
     let mut reader = Reader::new(bytes)?;

@@ -81,7 +81,7 @@ impl Figures<'_> {
     fn group(&self, holdings: impl Iterator<Item = (Holding, Tally)>, metric: Metric) -> Vec<Holder> {
         let mut groups = BTreeMap::<Stacks, Members>::new();
         for (Holding { origin, bytes }, tally) in holdings {
-            let native = origin.native.and_then(|sample| self.0.unwound.get(&sample).copied());
+            let native = origin.native.and_then(|sample| self.0.unwound.stack(sample));
             groups.entry((origin.caller, native)).or_default().push((bytes, tally));
         }
         let describe = |((caller, native), members): (Stacks, Members)| {

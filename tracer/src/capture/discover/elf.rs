@@ -2,7 +2,7 @@
 //!
 //! The file is read, never mapped, since its owner could truncate it under a mapping.
 
-use std::{fs::File, os::unix::fs::FileExt};
+use std::{cell::Cell, fs::File, os::unix::fs::FileExt};
 
 use anyhow::{Context, Result, ensure};
 use object::{
@@ -11,10 +11,24 @@ use object::{
     read::elf::{FileHeader, ProgramHeader, SectionHeader, Sym},
 };
 
-/// The largest real table, PyTorch's own, is under a tenth of this.
-const MAX_TABLE_BYTES: u64 = 512 << 20;
-/// A function longer than this is probed at its first instruction, without decoding.
+use crate::capture::probes::site;
+
+/// PyTorch's largest table has an eighth of these symbols, and a sixth of these names.
+const MAX_SYMBOLS: u64 = 4 << 20;
+const MAX_NAMES_BYTES: u64 = 512 << 20;
+pub const MAX_NAME_BYTES: u64 = 4096;
+const SYMBOL_BYTES: u64 = size_of::<Sym64<NativeEndian>>() as u64;
+/// A table is read in pieces, since a sparse file of any length costs its owner nothing.
+const SYMBOLS_PER_READ: u64 = 4096;
+const NAME_BYTES_PER_READ: u64 = 16 << 20;
+/// Linkers write four or five.
+const MAX_SEGMENTS: usize = 256;
+/// Past these, in one function or in a whole file, a probe goes on the first instruction without decoding.
 const MAX_FUNCTION_BYTES: u64 = 256 << 10;
+const MAX_DECODED_BYTES: u64 = 1 << 20;
+/// In one function.
+const MAX_RETURNS: usize = 256;
+const CUT_SHORT: &str = "it is shorter than its headers say";
 const ENDIAN: NativeEndian = NativeEndian;
 const MACHINE: u16 = if cfg!(target_arch = "x86_64") { elf::EM_X86_64 } else { elf::EM_AARCH64 };
 
@@ -33,18 +47,8 @@ pub struct Symbol {
     pub is_function: bool,
 }
 
-impl Symbol {
-    fn of(symbol: &Sym64<NativeEndian>) -> Self {
-        Self {
-            address: symbol.st_value(ENDIAN),
-            bytes: symbol.st_size(ENDIAN),
-            is_function: symbol.st_type() == elf::STT_FUNC,
-        }
-    }
-}
-
 #[derive(Clone, Copy, Debug)]
-pub struct Segment {
+struct Segment {
     address: u64,
     offset: u64,
     file_bytes: u64,
@@ -88,8 +92,33 @@ impl Segments {
 /// An offset and a length.
 pub type FileRange = (u64, u64);
 
+/// Calls `visit` for each symbol that a table defines, among its first `max_count`, with the
+/// offset of its name.
+pub fn read_symbols(
+    file: &File,
+    (offset, len): FileRange,
+    max_count: u64,
+    mut visit: impl FnMut(u32, Symbol) -> Result<()>,
+) -> Result<()> {
+    let count = (len / SYMBOL_BYTES).min(max_count).min(MAX_SYMBOLS);
+    let mut buffer = Vec::new();
+    for first in (0..count).step_by(SYMBOLS_PER_READ as usize) {
+        buffer.resize((SYMBOLS_PER_READ.min(count - first) * SYMBOL_BYTES) as usize, 0);
+        file.read_exact_at(&mut buffer, offset.saturating_add(first * SYMBOL_BYTES)).context(CUT_SHORT)?;
+        let symbols = object::pod::slice_from_all_bytes::<Sym64<NativeEndian>>(&buffer).unwrap_or_default();
+        for symbol in symbols.iter().filter(|symbol| !symbol.is_undefined(ENDIAN)) {
+            let (address, bytes) = (symbol.st_value(ENDIAN), symbol.st_size(ENDIAN));
+            let is_function = symbol.st_type() == elf::STT_FUNC;
+            visit(symbol.st_name(ENDIAN), Symbol { address, bytes, is_function })?;
+        }
+    }
+    Ok(())
+}
+
 pub struct Elf<'a> {
     file: &'a File,
+    file_bytes: u64,
+    spare_decoded_bytes: Cell<u64>,
     pub segments: Segments,
     /// The linked address of `.eh_frame_hdr`.
     pub unwind_index: Option<u64>,
@@ -112,6 +141,7 @@ impl<'a> Elf<'a> {
         let program_headers = header.program_headers(ENDIAN, data)?;
         let of_kind = |kind| program_headers.iter().filter(move |segment| segment.p_type(ENDIAN) == kind);
         let unwind_index = of_kind(elf::PT_GNU_EH_FRAME).next().map(|segment| segment.p_vaddr(ENDIAN));
+        ensure!(of_kind(elf::PT_LOAD).count() <= MAX_SEGMENTS, "it has too many segments");
         let segments = of_kind(elf::PT_LOAD).map(|segment| Segment {
             address: segment.p_vaddr(ENDIAN),
             offset: segment.p_offset(ENDIAN),
@@ -128,6 +158,8 @@ impl<'a> Elf<'a> {
             });
         Ok(Some(Self {
             file,
+            file_bytes: file.metadata()?.len(),
+            spare_decoded_bytes: MAX_DECODED_BYTES.into(),
             segments: Segments(segments.collect()),
             unwind_index,
             tables: tables.collect(),
@@ -142,55 +174,68 @@ impl<'a> Elf<'a> {
             .map(|&(_, symbols, names)| (symbols, names))
     }
 
-    /// Calls `visit` for each symbol that the file itself defines. A name may run on past its
-    /// end, to the end of the table: that spares finding the end of every long name.
-    pub fn symbols(&self, table: Table, mut visit: impl FnMut(Name<'_>, Symbol)) -> Result<()> {
-        let Some((symbols, names)) = self.table_ranges(table) else { return Ok(()) };
-        let (symbols, names) = (self.read(symbols)?, self.read(names)?);
-        let symbols = object::pod::slice_from_all_bytes::<Sym64<NativeEndian>>(&symbols)
-            .ok()
-            .context("its symbol table is cut short")?;
-        for symbol in symbols.iter().filter(|symbol| !symbol.is_undefined(ENDIAN)) {
-            let found = Symbol::of(symbol);
-            visit(Name(names.get(symbol.st_name(ENDIAN) as usize..).unwrap_or_default()), found);
+    /// Calls `visit` for each symbol that the file itself defines, until it gives an error.
+    pub fn symbols(&self, table: Table, mut visit: impl FnMut(Name<'_>, Symbol) -> Result<()>) -> Result<()> {
+        let Some((symbols, (names_offset, names_bytes))) = self.table_ranges(table) else { return Ok(()) };
+        ensure!(
+            symbols.1 <= MAX_SYMBOLS * SYMBOL_BYTES && names_bytes <= MAX_NAMES_BYTES,
+            "its symbol table is past the limit of {MAX_SYMBOLS} symbols or {MAX_NAMES_BYTES} bytes of names"
+        );
+        for start in (0..names_bytes).step_by(NAME_BYTES_PER_READ as usize) {
+            let len = (names_bytes - start).min(NAME_BYTES_PER_READ + MAX_NAME_BYTES);
+            let names = self.read((names_offset.saturating_add(start), len))?;
+            read_symbols(self.file, symbols, MAX_SYMBOLS, |name_offset, symbol| {
+                let within = u64::from(name_offset).checked_sub(start).filter(|&at| at < NAME_BYTES_PER_READ);
+                within
+                    .and_then(|at| names.get(at as usize..))
+                    .map_or(Ok(()), |name| visit(Name(name), symbol))
+            })?;
         }
         Ok(())
     }
 
     /// The file offset at which to probe a function.
     pub fn probe_site(&self, symbol: Symbol) -> Option<u64> {
-        let offset = self.segments.file_offset(symbol.address, true).filter(|_| symbol.is_function)?;
-        let code = if symbol.bytes <= MAX_FUNCTION_BYTES {
-            self.read((offset, symbol.bytes)).ok()?
-        } else {
-            Vec::new()
-        };
-        Some(offset + crate::capture::probes::site::offset_in(&code))
+        let (offset, code) = self.function(symbol)?;
+        Some(offset + site::offset_in(&code))
     }
 
     /// The file offsets of a function's return instructions.
     pub fn return_sites(&self, symbol: Symbol) -> Option<Vec<u64>> {
-        let offset =
-            self.segments.file_offset(symbol.address, true).filter(|_| symbol.bytes <= MAX_FUNCTION_BYTES)?;
-        let returns = crate::capture::probes::site::returns_in(&self.read((offset, symbol.bytes)).ok()?);
-        (!returns.is_empty()).then(|| returns.into_iter().map(|within| offset + within).collect())
+        let (offset, code) = self.function(symbol)?;
+        let returns: Vec<_> = site::returns_in(&code).into_iter().map(|within| offset + within).collect();
+        (1..=MAX_RETURNS).contains(&returns.len()).then_some(returns)
+    }
+
+    /// Its file offset, and its code unless there is too much to decode.
+    fn function(&self, symbol: Symbol) -> Option<(u64, Vec<u8>)> {
+        let offset = self.segments.file_offset(symbol.address, true);
+        let offset = offset.filter(|&offset| symbol.is_function && offset < self.file_bytes)?;
+        if symbol.bytes > MAX_FUNCTION_BYTES.min(self.spare_decoded_bytes.get()) {
+            return Some((offset, Vec::new()));
+        }
+        self.spare_decoded_bytes.update(|bytes| bytes - symbol.bytes);
+        Some((offset, self.read((offset, symbol.bytes)).ok()?))
     }
 
     /// An unexported function from the same source file as `neighbour`. Only the names of nearby
     /// functions are read, since PyTorch's run to 80 MB.
     pub fn function_near(&self, neighbour: Symbol, prefix: &str) -> Option<Symbol> {
         const NEARBY_BYTES: u64 = 64 << 10;
-        let &(_, symbols, (names_offset, _)) =
-            self.tables.iter().find(|(kind, ..)| *kind == elf::SHT_SYMTAB)?;
-        let symbols = self.read(symbols).ok()?;
-        let symbols = object::pod::slice_from_all_bytes::<Sym64<NativeEndian>>(&symbols).ok()?;
-        let nearby = symbols
-            .iter()
-            .filter(|symbol| symbol.st_value(ENDIAN).abs_diff(neighbour.address) < NEARBY_BYTES);
-        nearby.take(4096).find_map(|symbol| {
+        const MAX_NEARBY: usize = 4096;
+        let (symbols, (names_offset, _)) = self.table_ranges(Table::Internal)?;
+        let mut nearby = Vec::new();
+        let note = |name_offset, symbol: Symbol| {
+            if symbol.address.abs_diff(neighbour.address) < NEARBY_BYTES && nearby.len() < MAX_NEARBY {
+                nearby.push((name_offset, symbol));
+            }
+            Ok(())
+        };
+        read_symbols(self.file, symbols, MAX_SYMBOLS, note).ok()?;
+        nearby.into_iter().find_map(|(name_offset, symbol)| {
             let mut name = [0; 512];
-            self.file.read_at(&mut name, names_offset.checked_add(symbol.st_name(ENDIAN).into())?).ok()?;
-            Name(&name).is_function_from(prefix).then(|| Symbol::of(symbol))
+            self.file.read_at(&mut name, names_offset.checked_add(name_offset.into())?).ok()?;
+            Name(&name).is_function_from(prefix).then_some(symbol)
         })
     }
 
@@ -204,15 +249,14 @@ impl<'a> Elf<'a> {
         self.read((self.segments.file_offset(symbol.address, false)?, bytes)).ok()
     }
 
-    fn read(&self, (offset, len): (u64, u64)) -> Result<Vec<u8>> {
-        ensure!(len <= MAX_TABLE_BYTES, "it has a table of {len} bytes, past the limit of {MAX_TABLE_BYTES}");
+    fn read(&self, (offset, len): FileRange) -> Result<Vec<u8>> {
         let mut bytes = vec![0; len as usize];
-        self.file.read_exact_at(&mut bytes, offset).context("it is shorter than its headers say")?;
+        self.file.read_exact_at(&mut bytes, offset).context(CUT_SHORT)?;
         Ok(bytes)
     }
 }
 
-/// A symbol's name, followed by a zero and the rest of the table.
+/// A symbol's name, followed by a zero and more of the table. That spares finding the end of each.
 #[derive(Clone, Copy)]
 pub struct Name<'a>(&'a [u8]);
 
@@ -227,6 +271,7 @@ impl Name<'_> {
 
     /// Whether this is a whole function with the prefix, and not a piece that the compiler split off.
     pub fn is_function_from(self, prefix: &str) -> bool {
-        self.starts_with(prefix) && self.0.iter().find(|&&byte| byte == 0 || byte == b'.') == Some(&0)
+        let mut bytes = self.0.iter().take(MAX_NAME_BYTES as usize);
+        self.starts_with(prefix) && bytes.find(|&&byte| byte == 0 || byte == b'.') == Some(&0)
     }
 }

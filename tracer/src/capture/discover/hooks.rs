@@ -1,6 +1,6 @@
 //! The functions other than allocators that are probed: PyTorch's, Python's, NVTX's and libc's.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use tracer_common::records::{RangeKind, TorchTrigger};
 
 use super::elf::{Elf, Name, Symbol, Table};
@@ -38,6 +38,9 @@ const NVTX: [(&str, Uprobe, RangeKind); 4] = [
     ("nvtxRangePushW", Uprobe::RangeBegan, RangeKind::NvtxWide),
     ("nvtxRangePop", Uprobe::RangeEnded, RangeKind::Nvtx),
 ];
+
+/// In one file, where each may be defined any number of times. A driver has about a tenth of this.
+const MAX_FUNCTIONS: usize = 1024;
 
 #[derive(Debug, Default)]
 pub struct Hooks {
@@ -104,6 +107,13 @@ impl<'a> HookSearch<'a> {
         }
     }
 
+    /// `calls` is how many of the file's allocators are to be probed as well.
+    pub fn ensure_few(&self, calls: usize) -> Result<()> {
+        let functions = calls + self.rare.len() + self.hot.len() + self.exits.len();
+        ensure!(functions <= MAX_FUNCTIONS, "it is past the limit of {MAX_FUNCTIONS} functions to probe");
+        Ok(())
+    }
+
     fn visit_nvtx(&mut self, name: Name<'_>, symbol: Symbol) {
         let found = NVTX.iter().find(|(function, ..)| name.is(function));
         self.hot.extend(found.map(|&(_, program, kind)| (symbol, program, kind as u64)));
@@ -117,6 +127,7 @@ impl<'a> HookSearch<'a> {
                 } else if self.has_own_nvtx {
                     self.visit_nvtx(name, symbol);
                 }
+                self.ensure_few(0)
             })?;
         }
         let mut hooks = Hooks::default();

@@ -44,6 +44,7 @@ impl Library {
         let Some(elf) = Elf::open(file)? else { return Ok(Self::default()) };
         let mut library = Self::default();
         let mut calls: Vec<(usize, Symbol)> = Vec::new();
+        let (mut runtime, mut version) = (None, None);
         let mut hooks = HookSearch::new(detail);
         elf.symbols(Table::Exported, |name, symbol| {
             if ["cu", "hip", "ze"].iter().any(|prefix| name.starts_with(prefix)) {
@@ -57,16 +58,20 @@ impl Library {
             } else if name.is("environ") || name.is("__environ") {
                 library.environ = Some(symbol.address);
             } else if name.is("_PyRuntime") {
-                library.is_python = true;
-                let start = elf.initial_value(symbol, PYTHON_RUNTIME_START_BYTES).unwrap_or_default();
-                library.python_runtime = Some((symbol.address, start));
+                runtime = Some(symbol);
             } else if let Some(&(_, minor)) = PYTHON_ADDITIONS.iter().find(|(added, _)| name.is(added)) {
                 library.python_minor_by_exports = library.python_minor_by_exports.max(Some(minor));
             } else if name.is("Py_Version") {
-                library.python_version = elf.constant(symbol);
+                version = Some(symbol);
             }
             hooks.visit(name, symbol);
+            hooks.ensure_few(calls.len())
         })?;
+        library.is_python = runtime.is_some();
+        library.python_version = version.and_then(|symbol| elf.constant(symbol));
+        library.python_runtime = runtime.map(|symbol| {
+            (symbol.address, elf.initial_value(symbol, PYTHON_RUNTIME_START_BYTES).unwrap_or_default())
+        });
 
         let exports = |layer: &Layer| calls.iter().any(|(row, _)| CATALOG[*row].symbol == layer.hallmark());
         library.layer = Layer::ALL.into_iter().find(exports);

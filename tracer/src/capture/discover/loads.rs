@@ -46,8 +46,6 @@ impl Loads {
             while let Some(record) = sampler.next_record() {
                 read_bytes += record.len();
                 match record.parse_record() {
-                    // A process outside our PID namespace is none of our business, nor are its files.
-                    Ok(Record::Mmap2(map)) if map.pid == 0 => {}
                     // A process outside our PID namespace cannot be traced, so its files need no probes.
                     Ok(Record::Mmap2(map)) if map.pid == 0 => {}
                     Ok(Record::Mmap2(map)) if map.ino().is_some_and(|inode| inode != 0) => {

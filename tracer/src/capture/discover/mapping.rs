@@ -3,6 +3,7 @@
 use std::{
     ffi::OsStr,
     fs::File,
+    io::{BufRead, BufReader},
     os::{
         fd::AsRawFd,
         unix::{ffi::OsStrExt, fs::MetadataExt},
@@ -58,8 +59,9 @@ impl Mapping {
     /// The process's executable mappings of files, lowest address first.
     pub fn all_of(pid: Pid) -> Vec<Self> {
         // procfs's parser refuses the whole file over one path that is not UTF-8.
-        let maps = std::fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
-        maps.split(|&byte| byte == b'\n').filter_map(|line| Self::parse(pid, line)).collect()
+        let Ok(maps) = File::open(format!("/proc/{pid}/maps")) else { return Vec::new() };
+        let lines = BufReader::new(maps).split(b'\n').map_while(Result::ok);
+        lines.filter_map(|line| Self::parse(pid, &line)).collect()
     }
 
     fn parse(pid: Pid, line: &[u8]) -> Option<Self> {
@@ -111,6 +113,7 @@ pub fn open_regular(path: &Path) -> Option<File> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::fuzz;
 
     #[test]
     fn only_executable_file_mappings_are_kept_whatever_their_names() {
@@ -120,5 +123,21 @@ mod tests {
         assert_eq!(code.file.path.as_os_str().as_bytes(), b"/opt/a b:\xff.so");
         assert!(Mapping::parse(1, b"7f00-7f10 r--p 00000000 fe:01 42 /opt/a.so").is_none());
         assert!(Mapping::parse(1, b"7f00-7f10 r-xp 00000000 00:00 0 [vdso]").is_none());
+    }
+
+    #[test]
+    fn fuzz_the_names_in_maps() {
+        const TOKENS: [&str; 6] = ["/", " ", ":", "-", " (deleted)", "1000-2000 r-xp 00000000 08:01 7 /"];
+        fuzz::run(2000, |dice| {
+            let path = [b"/".to_vec(), dice.garble("opt/libcuda.so.1", &TOKENS)].concat();
+            let line = |fields: &str| [fields.as_bytes(), &path].concat();
+            let code = Mapping::parse(1, &line("7f00-7f10 r-xp 00001000 fe:01 42     ")).unwrap();
+            assert_eq!((code.start, code.end, code.offset, code.file.inode), (0x7f00, 0x7f10, 0x1000, 42));
+            assert_eq!(code.file.path.as_os_str().as_bytes(), path);
+            assert!(Mapping::parse(1, &line("7f00-7f10 rw-p 00001000 fe:01 42     ")).is_none());
+            // A process may name its anonymous memory.
+            assert!(Mapping::parse(1, &line("7f00-7f10 r-xp 00000000 00:00 0      [anon:")).is_none());
+            Mapping::parse(1, &dice.garble(line("7f00-7f10 r-xp 00001000 fe:01 42 "), &TOKENS)).is_some()
+        });
     }
 }

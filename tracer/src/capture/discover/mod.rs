@@ -1,10 +1,14 @@
 //! Finds the libraries that matter among those that a job maps, and probes each file once.
 
 pub mod elf;
+#[cfg(test)]
+mod fuzz;
 pub mod hooks;
 pub mod library;
 pub mod loads;
 pub mod mapping;
+#[cfg(test)]
+pub mod sample;
 pub mod search;
 mod writes;
 

@@ -68,11 +68,11 @@ impl Translator {
         let (pid, thread) = (header.pid, header.thread as ThreadKey);
         let change = match Kind::try_read_from_bytes(&header.kind.to_ne_bytes()).ok()? {
             Kind::Call => return self.call(records::Call::ref_from_bytes(record).ok()?),
-            Kind::Tensor => return Some(What::Tensor { pid, change: self.tensor(record)? }),
+            Kind::Tensor => return Some(What::Tensor { pid, change: self.tensor(record, false)? }),
             Kind::OutOfMemory => {
                 self.notifier.send(Notice::OutOfMemory(pid));
                 self.notifier.ask_drivers();
-                return Some(What::OutOfMemory { pid, thread, refusal: self.tensor(record)? });
+                return Some(What::OutOfMemory { pid, thread, refusal: self.tensor(record, true)? });
             }
             Kind::RangeBegan => {
                 let began = records::RangeBegan::ref_from_bytes(record).ok()?;
@@ -155,25 +155,25 @@ impl Translator {
         self.notifier.send(Notice::Gone(pid));
     }
 
-    fn tensor(&self, record: &[u8]) -> Option<TensorChange> {
+    fn tensor(&self, record: &[u8], is_refusal: bool) -> Option<TensorChange> {
         let tensor = records::Tensor::ref_from_bytes(record).ok()?;
         let caller = self.callers.python(tensor.header.pid, tensor.python_stack);
-        // The job's own numbers, which must not be able to overflow a sum.
-        let is_sane =
-            tensor.bytes.unsigned_abs().max(tensor.allocated_bytes).max(tensor.reserved_bytes) < 1 << 48;
-        let is_refusal = tensor.address == 0 && tensor.allocated_bytes.max(tensor.reserved_bytes) < 1 << 48;
-        (is_sane || is_refusal).then_some(TensorChange {
-            ordinal: tensor.ordinal,
-            address: tensor.address,
-            bytes: tensor.bytes,
-            allocated_bytes: tensor.allocated_bytes,
-            reserved_bytes: tensor.reserved_bytes,
-            caller: if tensor.is_autograd_thread != 0 && caller == Caller::Native {
-                Caller::Backward
-            } else {
-                caller
+        // The job's own numbers, which must not be able to overflow a sum. A refusal is in none.
+        let held_bytes = if is_refusal { 0 } else { tensor.bytes.unsigned_abs() };
+        (held_bytes.max(tensor.allocated_bytes).max(tensor.reserved_bytes) < 1 << 48).then_some(
+            TensorChange {
+                ordinal: tensor.ordinal,
+                address: tensor.address,
+                bytes: tensor.bytes,
+                allocated_bytes: tensor.allocated_bytes,
+                reserved_bytes: tensor.reserved_bytes,
+                caller: if tensor.is_autograd_thread != 0 && caller == Caller::Native {
+                    Caller::Backward
+                } else {
+                    caller
+                },
             },
-        })
+        )
     }
 
     fn call(&mut self, record: &records::Call) -> Option<What> {
@@ -218,3 +218,6 @@ fn range_kind(cookie: u64) -> Option<RangeKind> {
         records::RangeKind::Backward => RangeKind::Backward,
     })
 }
+
+#[cfg(test)]
+mod fuzz;

@@ -30,15 +30,28 @@ pub fn returns_in(function: &[u8]) -> Vec<u64> {
             .map(|(_, at)| at)
             .collect();
     }
-    let instructions: Vec<_> = Decoder::new(64, function, DecoderOptions::NONE).into_iter().collect();
-    if instructions.iter().any(Instruction::is_invalid) {
+    x86_returns(function)
+}
+
+fn decode(function: &[u8]) -> Vec<Instruction> {
+    Decoder::new(64, function, DecoderOptions::NONE).into_iter().collect()
+}
+
+fn x86_returns(function: &[u8]) -> Vec<u64> {
+    let instructions = decode(function);
+    // Data among the code puts the decoder out of step, and a probe would then change an operand.
+    let is_out_of_step = |instruction: &Instruction| {
+        let target = instruction.near_branch_target();
+        target < function.len() as u64 && instructions.binary_search_by_key(&target, Instruction::ip).is_err()
+    };
+    if instructions.iter().any(|instruction| instruction.is_invalid() || is_out_of_step(instruction)) {
         return Vec::new();
     }
     instructions.iter().filter(|instruction| instruction.code() == Code::Retnq).map(Instruction::ip).collect()
 }
 
 fn cheap_x86_site(function: &[u8]) -> Option<u64> {
-    let instructions: Vec<_> = Decoder::new(64, function, DecoderOptions::NONE).into_iter().collect();
+    let instructions = decode(function);
     let position = instructions.iter().take(MAX_SKIPPED_INSTRUCTIONS + 1).position(is_emulated)?;
     let site = instructions[position].ip();
     // A branch back to the site would fire the probe twice in one call.
@@ -72,6 +85,7 @@ fn is_harmless(instruction: &Instruction) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::fuzz;
 
     const COMPARE: &[u8] = &[0x81, 0x3d, 0, 0, 0, 0, 1, 2, 3, 4];
     const JUMP_AHEAD: &[u8] = &[0x74, 0x01];
@@ -101,5 +115,55 @@ mod tests {
         let jump_back_to_site = &[0xeb, 0xfb][..];
         assert_eq!(site(&[COMPARE, JUMP_AHEAD, PUSH, jump_back_to_site]), None);
         assert_eq!(site(&[COMPARE, JUMP_AHEAD, &[0x06]]), None);
+    }
+
+    #[test]
+    fn no_return_is_probed_if_a_branch_leads_into_the_middle_of_an_instruction() {
+        // Over a byte of data, which is read as a push that swallows the start of `mov $0xc3, %al`.
+        let (jump_over_data, data, code) = (&[0xeb, 0x01][..], &[0x6a][..], &[0xb0, 0xc3][..]);
+        assert_eq!(x86_returns(&[jump_over_data, data, code, RETURN].concat()).len(), 0);
+        assert_eq!(x86_returns(&[jump_over_data, PUSH, code, RETURN].concat()), [5]);
+    }
+
+    #[test]
+    fn fuzz_prologues() {
+        // From the processor's manual: each instruction, and whether a probe may move past it.
+        const INSTRUCTIONS: [(&[u8], bool); 14] = [
+            (COMPARE, true),
+            (&[0xf3, 0x0f, 0x1e, 0xfa], true),       // endbr64
+            (&[0x48, 0x85, 0xff], true),             // test %rdi, %rdi
+            (&[0xb8, 0xc3, 0x55, 0xc3, 0x55], true), // mov $0x55c355c3, %eax
+            (&[0x49, 0x89, 0xca], true),             // mov %rcx, %r10
+            (&[0x48, 0x83, 0xec, 0x08], false),      // sub $8, %rsp
+            (&[0x41, 0xb1, 0xc3], false),            // mov $0xc3, %r9b
+            (&[0x99], false),                        // cltd, which writes %edx
+            (&[0x89, 0x07], false),                  // mov %eax, (%rdi)
+            (&[0xff, 0xd0], false),                  // call *%rax
+            (&[0x74, 0x00], false),                  // je to the next
+            (&[0x41, 0x54], false),                  // push %r12
+            (PUSH, false),
+            (RETURN, false),
+        ];
+        fuzz::run(1000, |dice| {
+            let parts: Vec<_> = (0..dice.below(12)).map(|_| dice.pick(&INSTRUCTIONS)).collect();
+            // Half of the functions start as most real ones do.
+            let parts = [dice.pick(&[&[][..], &[INSTRUCTIONS[1], (PUSH, false)]]), &parts].concat();
+            let mut code: Vec<u8> = parts.iter().flat_map(|(bytes, _)| *bytes).copied().collect();
+            let start = |position| parts[..position].iter().map(|(bytes, _)| bytes.len() as u64).sum::<u64>();
+            let harmless = parts.iter().take_while(|(_, is_harmless)| *is_harmless).count();
+            assert!(cheap_x86_site(&code).is_none_or(|site| site == start(harmless)));
+            let returns = (0..parts.len()).filter(|&position| parts[position].0 == RETURN).map(start);
+            assert_eq!(x86_returns(&code), returns.collect::<Vec<_>>());
+
+            let from = dice.index(code.len() + 1);
+            dice.damage(&mut code[from..]);
+            code.truncate(code.len().saturating_sub(dice.pick(&[0, 0, 1])));
+            let site = cheap_x86_site(&code);
+            for offset in site.into_iter().chain(x86_returns(&code)) {
+                let mut before = Decoder::new(64, &code[..offset as usize], DecoderOptions::NONE).into_iter();
+                assert!(before.all(|instruction| !instruction.is_invalid()), "{offset} in {code:x?}");
+            }
+            site.is_some()
+        });
     }
 }

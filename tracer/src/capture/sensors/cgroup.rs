@@ -2,7 +2,7 @@
 
 use std::{
     fs,
-    path::{Path, PathBuf},
+    path::{Component, Path, PathBuf},
 };
 
 use anyhow::{Context, Result};
@@ -32,9 +32,8 @@ impl Cgroup {
             Some(_) => mount.fs_type == "cgroup" && mount.super_options.contains_key("memory"),
             None => mount.fs_type == "cgroup2",
         });
-        let directory = holding.find_map(|mount| {
-            Some(mount.mount_point.join(Path::new(&group.pathname).strip_prefix(&mount.root).ok()?))
-        })?;
+        let directory =
+            holding.find_map(|mount| Some(mount.mount_point.join(within(&group.pathname, &mount.root)?)))?;
         Some(Self { directory })
     }
 
@@ -110,7 +109,24 @@ impl Cgroup {
     }
 }
 
+/// None for a cgroup outside the mount, whose path would lead through ours and take our limit.
+fn within<'a>(path: &'a str, mount_root: &str) -> Option<&'a Path> {
+    let rest = Path::new(path).strip_prefix(mount_root).ok()?;
+    rest.components().all(|part| part != Component::ParentDir).then_some(rest)
+}
+
 /// A file that has one name in version 2 and another in version 1.
 fn read_bytes(directory: &Path, names: [&str; 2]) -> Option<u64> {
     names.iter().find_map(|name| fs::read_to_string(directory.join(name)).ok()?.trim().parse().ok())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cgroup_outside_our_namespace_is_found_only_in_a_mount_that_holds_it() {
+        assert_eq!(within("/../../pod/job", "/"), None);
+        assert_eq!(within("/../../pod/job", "/../.."), Some(Path::new("pod/job")));
+    }
 }

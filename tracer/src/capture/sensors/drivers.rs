@@ -59,6 +59,7 @@ enum Request {
 type Listed = Arc<OnceLock<Vec<Device>>>;
 
 #[derive(Clone)]
+#[cfg_attr(test, derive(Default))]
 pub struct Drivers(Vec<(Vendor, mpsc::Sender<Request>, Listed)>);
 
 impl Drivers {

@@ -76,19 +76,25 @@ fn owner(pid: Pid) -> Option<u32> {
 }
 
 fn membership(path: &str) -> Option<Membership<'_>> {
-    let parts: Vec<&str> = path.split('/').collect();
+    let mut parts: Vec<&str> = path.split('/').collect();
     // Whoever is given a subtree names what is beneath it, so only its top can be believed.
+    if let Some(top) = parts.iter().position(|part| container_id(part).is_some()) {
+        parts.truncate(top + 1);
+    }
+    let above_users = parts.iter().take_while(|part| !part.starts_with("user@"));
+    let mut in_slurm = above_users.skip_while(|part| !part.starts_with("slurm"));
+    if let Some(job) = in_slurm.find_map(|part| part.strip_prefix("job_"))
+        && job.parse::<u64>().is_ok()
+    {
+        return Some(Membership::Named(Kind::Slurm, job));
+    }
     let is_users_own = parts.iter().any(|part| part.starts_with("user@"));
-    let container = parts.iter().find_map(|part| Some((*part, container_id(part)?)));
     // From a pod's own cgroup namespace, the ancestors that it shares with another are only `..`.
-    let is_kubelets = path.contains("kubepods") || path.starts_with("/../");
+    let is_kubelets = parts.iter().any(|part| part.contains("kubepods")) || path.starts_with("/../");
     let pod = parts.iter().find_map(|part| pod_uid(part)).filter(|_| is_kubelets && !is_users_own);
-    let job =
-        parts.iter().skip_while(|part| !part.starts_with("slurm")).find_map(|part| part.strip_prefix("job_"));
-    match (pod, job.filter(|job| job.parse::<u64>().is_ok() && !is_users_own), container) {
-        (Some(uid), _, Some((_, container))) => Some(Membership::Pod { uid, container }),
-        (_, Some(job), _) => Some(Membership::Named(Kind::Slurm, job)),
-        (.., Some((part, id))) => Some(Membership::Container(
+    match (pod, parts.last().and_then(|part| Some((part, container_id(part)?)))) {
+        (Some(uid), Some((_, container))) => Some(Membership::Pod { uid, container }),
+        (_, Some((part, id))) => Some(Membership::Container(
             if part.starts_with("libpod") { Kind::Podman } else { Kind::Docker },
             id,
         )),
@@ -164,6 +170,7 @@ fn launcher(pid: Pid, name: &str) -> Identity {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::fuzz;
 
     #[test]
     fn each_runtime_is_known_by_its_cgroup_under_either_driver() {
@@ -193,5 +200,34 @@ mod tests {
         ] {
             assert_eq!(membership(&path), expected, "{path}");
         }
+    }
+
+    #[test]
+    fn fuzz_the_cgroups_that_a_job_makes_beneath_its_own() {
+        fuzz::run(2000, |dice| {
+            let [id, other_id] = ["ab", "cd"].map(|pair| pair.repeat(32));
+            let [pod, other_pod] = ["1", "2"].map(|digit| format!("pod{}", digit.repeat(32)));
+            let own = dice.pick(&[
+                format!("/kubepods/burstable/{pod}/{id}"),
+                format!("/../../{pod}/crio-{id}.scope"),
+                format!("/system.slice/docker-{id}.scope"),
+                format!("/user.slice/user@1000.service/libpod-{id}.scope"),
+                "/system.slice/slurmstepd.scope/job_4242".into(),
+            ]);
+            let names = ["kubepods", &other_pod, &other_id, "slurm", "job_7", "user@0.service", "a.service"];
+            let beneath: Vec<_> = (0..dice.below(6)).map(|_| dice.pick(&names)).collect();
+            let path = format!("{own}/{}", dice.garble_text(&beneath.join("/"), &["/", ".scope", "-", ":"]));
+            assert_eq!(membership(&path), membership(&own), "{path}");
+
+            // An id becomes part of a path that is opened.
+            let path = dice.garble_text(&path, &["/", "..", ".slice", ".scope", "pod", "-", ":"]);
+            let Some(Membership::Pod { container: id, .. } | Membership::Container(_, id)) =
+                membership(&path)
+            else {
+                return false;
+            };
+            assert!(id.len() == 64 && id.chars().all(|digit| digit.is_ascii_hexdigit()), "{path}");
+            true
+        });
     }
 }

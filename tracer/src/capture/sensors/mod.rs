@@ -4,6 +4,8 @@ pub mod amd;
 pub mod cgroup;
 pub mod drivers;
 pub mod drm;
+#[cfg(test)]
+mod fuzz;
 pub mod host;
 pub mod identity;
 pub mod intel;

@@ -10,12 +10,12 @@ use rustc_hash::FxHashMap;
 
 use crate::model::{
     event::What,
-    stack::{Stack, StackId},
+    stack::{MAX_STACKS, Stack, StackId},
 };
 
-/// A large model's training run has a few thousand distinct stacks, of some thirty frames each.
-const MAX_STACKS: usize = 65_536;
+/// In all stacks together. A large model's have some thirty frames each, of a hundred bytes of names.
 const MAX_FRAMES: usize = 1 << 19;
+const MAX_NAME_BYTES: usize = 128 << 20;
 
 /// Gives each distinct stack of the run one number, whichever process or thread found it.
 #[derive(Default)]
@@ -26,6 +26,7 @@ struct Numbered {
     /// By a 128-bit hash, so that the frames are kept once, in the ledger.
     ids: FxHashMap<(u64, u64), StackId>,
     frames: usize,
+    name_bytes: usize,
 }
 
 impl StackNumbers {
@@ -38,12 +39,16 @@ impl StackNumbers {
         if let Some(&id) = numbered.ids.get(&key) {
             return Some((id, None));
         }
-        if numbered.ids.len() >= MAX_STACKS || numbered.frames >= MAX_FRAMES {
+        if numbered.ids.len() >= MAX_STACKS
+            || numbered.frames >= MAX_FRAMES
+            || numbered.name_bytes >= MAX_NAME_BYTES
+        {
             return None;
         }
         let id = numbered.ids.len() as StackId;
         numbered.ids.insert(key, id);
         numbered.frames += stack.frames.len();
+        numbered.name_bytes += stack.frames.iter().map(|it| it.function.len() + it.file.len()).sum::<usize>();
         Some((id, Some(What::Stack { id, stack })))
     }
 }

@@ -20,8 +20,6 @@ use crate::{
 
 /// Copies waiting to be unwound; later ones go without a native stack.
 const MAX_WAITING: u32 = 1024;
-/// In one run.
-const MAX_SAMPLES: u32 = 1 << 20;
 /// The kernel's word of a library can come after the first call from it, and after the process's
 /// exit. So a process's records wait this long, and no longer, for its mappings.
 const MAPPING_DELAY: Duration = Duration::from_millis(50);
@@ -61,7 +59,7 @@ impl Unwinding {
     /// Only the ring's reader calls this.
     pub fn submit(&self, pid: Pid, record: &[u8]) -> Option<SampleId> {
         let sample = self.counts.submitted.load(Relaxed);
-        if sample >= MAX_SAMPLES || sample - self.counts.done.load(Relaxed) >= MAX_WAITING {
+        if sample == SampleId::MAX || sample - self.counts.done.load(Relaxed) >= MAX_WAITING {
             return None;
         }
         self.counts.submitted.store(sample + 1, Relaxed);

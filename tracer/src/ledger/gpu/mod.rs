@@ -34,7 +34,7 @@ use selection::LeftOut;
 use tensors::Tensors;
 use torch::Torch;
 
-/// Past this many, all places whose ordinal is unknown share an account.
+/// Past this many, all places whose ordinal is unknown, or is no device's, share an account.
 const MAX_ACCOUNTS: usize = 256;
 
 struct Account {
@@ -157,7 +157,8 @@ impl GpuProcess {
             return open;
         }
         let ordinal = self.contexts.ordinal(place);
-        if ordinal.is_none() && self.accounts.len() >= MAX_ACCOUNTS && place != Place::Thread(0) {
+        let is_unplaced = ordinal.is_none_or(|ordinal| ordinal as usize >= MAX_ACCOUNTS);
+        if is_unplaced && self.accounts.len() >= MAX_ACCOUNTS && place != Place::Thread(0) {
             return self.account(Place::Thread(0), totals);
         }
         let closed =

@@ -105,8 +105,11 @@ impl Allocator {
     /// Of each device that has been used and would stand still for long enough.
     pub fn free_blocks(&mut self, memory: &impl Memory) -> Vec<FreeBlocks> {
         let allocators = self.vector.and_then(|vector| device_allocators(memory, vector)).unwrap_or_default();
+        let mut spare_visits = free_blocks::MAX_VISITS;
         let read = |(ordinal, allocator)| {
-            (0..WALK_ATTEMPTS).find_map(|_| free_blocks::read(memory, &mut self.decoder, ordinal, allocator))
+            (0..WALK_ATTEMPTS).find_map(|_| {
+                free_blocks::read(memory, &mut self.decoder, ordinal, allocator, &mut spare_visits)
+            })
         };
         (0..).zip(allocators).filter_map(read).collect()
     }

@@ -70,7 +70,7 @@ const KNOWN_LAYOUTS: [Layout; 3] = [
 /// Segments come in multiples of this.
 const SEGMENT_BYTES: i64 = 2 << 20;
 /// The smallest block.
-const BLOCK_BYTES: i64 = 512;
+pub const BLOCK_BYTES: i64 = 512;
 /// More than any device holds.
 const MAX_BYTES: i64 = 1 << 44;
 
@@ -187,17 +187,16 @@ impl Decoder {
             (false, _) if stats.has_sane_peaks() => Consistency::Torn,
             (false, _) => return Err(Unrecognised),
         };
-        let counter = |pools: Pools| Counter {
-            bytes: pools.all.current.max(0) as u64,
-            peak_bytes: pools.all.peak as u64,
-        };
+        // Of a torn reading only the peaks have been checked.
+        let level = |stat: Stat| stat.current.clamp(0, MAX_BYTES) as u64;
+        let counter = |pools: Pools| Counter { bytes: level(pools.all), peak_bytes: pools.all.peak as u64 };
         let (allocated, reserved) = (counter(stats.head.allocated_bytes), counter(stats.head.reserved_bytes));
         Ok(stats.was_used().then_some(DeviceCounters {
             ordinal,
             allocated,
             reserved,
-            small_allocated_bytes: stats.head.allocated_bytes.small.current.max(0) as u64,
-            small_reserved_bytes: stats.head.reserved_bytes.small.current.max(0) as u64,
+            small_allocated_bytes: level(stats.head.allocated_bytes.small),
+            small_reserved_bytes: level(stats.head.reserved_bytes.small),
             // What follows the arrays is in its place only if the layout is sure.
             retries: self.layout.map_or(0, |_| stats.tail.retries.max(0) as u64),
             consistency,
@@ -232,35 +231,11 @@ impl Decoder {
 
 #[cfg(test)]
 mod tests {
-    use proptest::prelude::*;
-    use zerocopy::IntoBytes;
-
-    use super::*;
-
-    const MIB: i64 = 1 << 20;
-
-    /// Three large tensors of 30 MiB in all, down from 50, in 64 MiB of segments.
-    fn window(layout: Layout) -> Window {
-        let large = |current, peak| {
-            [[current, peak, peak, peak - current], [0; 4], [current, peak, peak, peak - current]]
-        };
-        let bytes = large(30 * MIB, 50 * MIB);
-        let head = [large(3, 5), large(2, 2), large(3, 5), large(1, 1), bytes, large(64 * MIB, 64 * MIB)];
-        let tail = [bytes, large(2 * MIB, 4 * MIB), large(29 * MIB, 49 * MIB)];
-        let mut window = [0; TORCH_WINDOW_BYTES];
-        head.write_to_prefix(&mut window[layout.head_offset..]).unwrap();
-        let gap_offset = layout.head_offset + size_of::<Head>();
-        window[gap_offset..][..layout.gap_bytes].fill(0x7f);
-        tail.write_to_prefix(&mut window[gap_offset + layout.gap_bytes..]).unwrap();
-        window
-    }
+    use super::{super::sample::window, *};
 
     #[test]
     fn a_layout_never_seen_before_is_found_by_its_shape() {
-        let counters = Decoder::default()
-            .decode(1, &window(Layout { head_offset: 104, gap_bytes: 48 }))
-            .unwrap()
-            .unwrap();
+        let counters = Decoder::default().decode(1, &window(104, 48)).unwrap().unwrap();
         assert_eq!(counters.allocated, Counter { bytes: 30 << 20, peak_bytes: 50 << 20 });
         assert_eq!(counters.reserved, Counter { bytes: 64 << 20, peak_bytes: 64 << 20 });
         assert_eq!(counters.consistency, Consistency::Settled);
@@ -268,28 +243,18 @@ mod tests {
 
     #[test]
     fn a_layout_beyond_the_search_is_refused() {
-        let window = window(Layout { head_offset: 40, gap_bytes: 200 });
+        let window = window(40, 200);
         assert_eq!(Decoder::default().decode(0, &window), Err(Unrecognised));
     }
 
     #[test]
     fn a_half_made_update_gives_only_peaks_and_only_once_the_layout_is_known() {
-        let whole = window(KNOWN_LAYOUTS[0]);
+        let whole = window(40, 0);
         let mut torn = whole;
         torn[40] += 1;
         let mut decoder = Decoder::default();
         assert_eq!(decoder.decode(0, &torn), Err(Unrecognised));
         decoder.decode(0, &whole).unwrap();
         assert_eq!(decoder.decode(0, &torn).unwrap().unwrap().consistency, Consistency::Torn);
-    }
-
-    proptest! {
-        #![proptest_config(crate::seeded_proptest(256))]
-
-        #[test]
-        fn noise_is_never_taken_for_counters(words in prop::collection::vec(prop_oneof![any::<i64>(), 0..4_i64], TORCH_WINDOW_BYTES / 8)) {
-            let window: Window = words.as_bytes().try_into().unwrap();
-            prop_assert!(!matches!(Decoder::default().decode(0, &window), Ok(Some(_))));
-        }
     }
 }

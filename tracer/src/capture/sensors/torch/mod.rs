@@ -2,7 +2,11 @@
 
 mod allocator;
 mod free_blocks;
+#[cfg(test)]
+mod fuzz;
 pub mod layout;
+#[cfg(test)]
+pub mod sample;
 
 use std::collections::BTreeMap;
 

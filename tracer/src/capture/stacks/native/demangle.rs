@@ -76,6 +76,7 @@ impl Write for Bounded {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::fuzz;
 
     #[test]
     fn names_have_no_parameters_hashes_or_marks() {
@@ -111,5 +112,30 @@ mod tests {
             "{name}"
         );
         assert_eq!(function_name(&"é".repeat(2000)), "é".repeat(MAX_NAME_BYTES / 2) + "…");
+    }
+
+    #[test]
+    fn fuzz_symbols() {
+        const SYMBOLS: [&str; 6] = [
+            "_ZN5model6BufferIfE4growEm.isra.0",
+            "_ZNSt6vectorIN2at6TensorESaIS1_EE17_M_realloc_insertIJRKS1_EEEvT_",
+            "_ZZN3c104impl4wrapILi3EEEvvENKUlvE_clEv",
+            "_Z1fIiEDTplfp_Li1EET_",
+            "_ZN5model4grow17h0123456789abcdefE",
+            "_RINvNtCs1234_4core3ptr13drop_in_placeNtB2_3BoxEB4_",
+        ];
+        const TOKENS: [&str; 28] = [
+            "I", "E", "N", "L", "J", "X", "Z", "F", "P", "K", "M", "A1_", "St", "S_", "S0_", "T_", "1a",
+            "DT", "Dp", "cv", "cl", "sr", "pl", "Ul", "L_Z", "B_", "u9", "$u20$",
+        ];
+        fuzz::run(1000, |dice| {
+            // A few tokens over and over are what makes a parser backtrack.
+            let motif: String = (0..=dice.below(4)).map(|_| dice.pick(&TOKENS)).collect();
+            let (symbol, tokens) = (dice.pick(&SYMBOLS), [motif.as_str(), dice.pick(&TOKENS)]);
+            let symbol = dice.garble_text(symbol, &tokens);
+            let name = function_name(&symbol);
+            assert!(name.len() <= MAX_NAME_BYTES + '…'.len_utf8());
+            name != symbol
+        });
     }
 }

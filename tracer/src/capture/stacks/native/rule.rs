@@ -136,25 +136,33 @@ impl Rule {
 
 #[cfg(test)]
 mod tests {
+    use std::cell::Cell;
+
     use super::{
-        super::machine::{ARM64, X86_64},
+        super::{
+            eh_frame,
+            machine::{ARM64, X86_64},
+        },
         *,
     };
+    use crate::fuzz;
 
     const FUNCTION: u64 = 0x1000;
     const STACK: u64 = 0x8000;
 
-    /// The rule, `at_bytes` into a function of 256 bytes that has these instructions.
-    fn rule(machine: &Machine, instructions: &[u8], at_bytes: u64) -> Option<Rule> {
+    /// Of a function of 256 bytes that has these instructions.
+    fn description(machine: &Machine, instructions: &[u8]) -> Description {
         let entry =
             |parts: &[&[u8]]| [&(parts.concat().len() as u32).to_ne_bytes(), &parts.concat()[..]].concat();
         let common = entry(&[&[0; 4], &[1, 0, 1, 0x78, machine.return_address as u8]]);
         let back_bytes = common.len() as u32 + 4;
         let own =
             entry(&[&back_bytes.to_ne_bytes(), &FUNCTION.to_ne_bytes(), &256u64.to_ne_bytes(), instructions]);
-        let description =
-            Description { offset: common.len(), bytes: [common, own].concat(), address: 0x5000 };
-        Rule::parse(machine, &description, FUNCTION + at_bytes)
+        Description { offset: common.len(), bytes: [common, own].concat(), address: 0x5000 }
+    }
+
+    fn rule(machine: &Machine, instructions: &[u8], at_bytes: u64) -> Option<Rule> {
+        Rule::parse(machine, &description(machine, instructions), FUNCTION + at_bytes)
     }
 
     fn stack(words: &[u64]) -> impl Fn(u64) -> Option<u64> {
@@ -197,5 +205,56 @@ mod tests {
         assert!(rule(&X86_64, &plain, 255).is_some());
         assert!(rule(&X86_64, &plain, 256).is_none());
         assert!(rule(&X86_64, &[0x0f, 5, 0x77, 8, 0x2f, 0xfd, 0xff], 8).is_none());
+    }
+
+    #[test]
+    fn fuzz_unwind_tables() {
+        // Advances, frame addresses, saved registers, remembered states and expressions.
+        const INSTRUCTIONS: [&[u8]; 9] = [
+            &[0x41],
+            &[0x0e, 16],
+            &[0x0d, 6],
+            &[0x80 | 6, 2],
+            &[0x09, 3, 12],
+            &[0x0a],
+            &[0x0a, 0x0b],
+            &[0x0f, 3, 0x76, 0x78, 0x06],
+            &[0x10, 6, 2, 0x76, 0],
+        ];
+        fuzz::run(2000, |dice| {
+            let machine = dice.pick(&[&X86_64, &ARM64]);
+            let mut instructions = vec![0x0c, 7, 8, 0x80 | machine.return_address as u8, 1];
+            (0..dice.below(8)).for_each(|_| instructions.extend(dice.pick(&INSTRUCTIONS)));
+            let Description { bytes, offset, .. } = description(machine, &instructions);
+            // An index at address zero, with one row, and then the entries.
+            let index = [0x3b03_1b01, 16, 1, FUNCTION as u32, 20 + offset as u32].map(u32::to_le_bytes);
+            let mut file = [index.as_flattened(), &bytes].concat();
+            let reads = Cell::new(0);
+            let find = |file: &[u8]| {
+                eh_frame::find(0, FUNCTION + 8, |address, bytes| {
+                    reads.update(|reads| reads + 1);
+                    file.get(address as usize..)?.get(..bytes.len()).map(|found| bytes.copy_from_slice(found))
+                })
+            };
+            assert_eq!(find(&file).unwrap().bytes, bytes);
+            let from = dice.pick(&[0, file.len() - instructions.len()]);
+            dice.damage(&mut file[from..]);
+            reads.set(0);
+            let found = find(&file);
+            // A binary search of 32-bit length, and the two entries.
+            assert!(reads.replace(0) <= 32 + 8);
+            let Some(rule) = found.and_then(|found| Rule::parse(machine, &found, FUNCTION + 8)) else {
+                return false;
+            };
+            let mut registers = [(); REGISTERS].map(|()| Some(dice.extreme()));
+            let word = dice.extreme();
+            let resumes_at = rule.follow(machine, &mut registers, |_| {
+                reads.update(|reads| reads + 1);
+                Some(word)
+            });
+            assert!(reads.get() <= 1 + REGISTERS);
+            assert!(resumes_at.is_none_or(|address| address <= machine.address_mask));
+            true
+        });
     }
 }

@@ -2,20 +2,7 @@
 
 use std::{fs::File, os::unix::fs::FileExt};
 
-use object::{
-    NativeEndian,
-    elf::{self, Sym64},
-    read::elf::Sym,
-};
-
-use crate::capture::discover::elf::FileRange;
-
-/// PyTorch's largest table has a quarter of this.
-const MAX_SYMBOLS: u64 = 2 << 20;
-const SYMBOL_BYTES: u64 = size_of::<Sym64<NativeEndian>>() as u64;
-const SYMBOLS_PER_READ: u64 = 4096;
-const MAX_NAME_BYTES: u64 = 4096;
-const ENDIAN: NativeEndian = NativeEndian;
+use crate::capture::discover::elf::{FileRange, MAX_NAME_BYTES, read_symbols};
 
 struct Function {
     address: u64,
@@ -31,27 +18,14 @@ pub struct Functions {
 
 impl Functions {
     /// Of a table that is cut short, or longer than `max_count`, the start is kept.
-    pub fn read(file: &File, (offset, len): FileRange, names: FileRange, max_count: usize) -> Self {
-        let count = (len / SYMBOL_BYTES).min(MAX_SYMBOLS).min(max_count as u64);
+    pub fn read(file: &File, symbols: FileRange, names: FileRange, max_count: usize) -> Self {
         let mut sorted = Vec::new();
-        let mut buffer = Vec::new();
-        for first in (0..count).step_by(SYMBOLS_PER_READ as usize) {
-            buffer.resize((SYMBOLS_PER_READ.min(count - first) * SYMBOL_BYTES) as usize, 0);
-            if file.read_exact_at(&mut buffer, offset.saturating_add(first * SYMBOL_BYTES)).is_err() {
-                break;
+        let _ = read_symbols(file, symbols, max_count as u64, |name_offset, symbol| {
+            if let (true, Ok(bytes @ 1..)) = (symbol.is_function, symbol.bytes.try_into()) {
+                sorted.push(Function { address: symbol.address, bytes, name_offset });
             }
-            let symbols =
-                object::pod::slice_from_all_bytes::<Sym64<NativeEndian>>(&buffer).unwrap_or_default();
-            let defined =
-                symbols.iter().filter(|it| it.st_type() == elf::STT_FUNC && !it.is_undefined(ENDIAN));
-            sorted.extend(defined.filter_map(|symbol| {
-                Some(Function {
-                    address: symbol.st_value(ENDIAN),
-                    bytes: symbol.st_size(ENDIAN).try_into().ok().filter(|&bytes| bytes != 0)?,
-                    name_offset: symbol.st_name(ENDIAN),
-                })
-            }));
-        }
+            Ok(())
+        });
         // Of a function's several names the last is used, since exported ones come after local ones.
         sorted.sort_by_key(|function| function.address);
         sorted.shrink_to_fit();

@@ -8,12 +8,11 @@ use std::{
 };
 
 use object::{Object, ObjectSection};
-use proptest::prelude::*;
 use tempfile::NamedTempFile;
 use tracer_common::native::{CHUNK_BYTES, CHUNKS};
 
 use super::*;
-use crate::capture::discover::mapping::MappedFile;
+use crate::{capture::discover::mapping::MappedFile, fuzz};
 
 /// No process has it.
 const PID: Pid = 1 << 30;
@@ -110,39 +109,34 @@ fn parts_read(file: &Path) -> Vec<(u64, u64)> {
     [".eh_frame_hdr", ".eh_frame", ".dynsym", ".dynstr"].map(section).into_iter().chain(headers).collect()
 }
 
-proptest! {
-    #![proptest_config(crate::seeded_proptest(200))]
-
-    #[test]
-    fn a_damaged_file_and_a_stack_of_garbage_cost_only_names_and_callers(
-        part in 0..6usize,
-        stride_bytes in 5..400usize,
-        noise in prop::collection::vec(prop_oneof![Just(0), Just(0xff), any::<u8>()], 1..64),
-        kept_share in prop_oneof![4 => Just(1.0), 1 => 0.0..1.0],
-        words in prop::collection::vec((0..8u8, any::<u64>()), 1..200),
-    ) {
+#[test]
+fn fuzz_files_and_stacks() {
+    fuzz::run(100, |dice| {
         let (copy, mapping) = library();
         let file: &File = copy.as_file();
-        let (offset, len) = parts_read(copy.path())[part];
+        let (offset, len) = dice.pick(&parts_read(copy.path()));
         let mut bytes = vec![0; len as usize];
         file.read_exact_at(&mut bytes, offset).unwrap();
-        for (byte, noise) in bytes.iter_mut().skip(noise.len()).step_by(stride_bytes).zip(noise.iter().cycle()) {
-            *byte = *noise;
-        }
+        bytes.chunks_mut(dice.pick(&[32, 256, 1024])).for_each(|chunk| dice.damage(chunk));
         file.write_all_at(&bytes, offset).unwrap();
-        file.set_len((file.metadata().unwrap().len() as f64 * kept_share) as u64).unwrap();
+        if dice.below(5) == 0 {
+            file.set_len(dice.below(file.metadata().unwrap().len())).unwrap();
+        }
 
         // Mostly addresses in the code and the stack, so that walks go on for a while.
-        let words: Vec<_> = words.into_iter().map(|(kind, word)| match kind {
-            0 => word,
-            1 => STACK + word % 2048 * 8,
-            _ => mapping.start + word % (mapping.end - mapping.start),
-        }).collect();
+        let words: Vec<_> = (0..=dice.below(200))
+            .map(|_| match dice.below(8) {
+                0 => dice.extreme(),
+                1 => STACK + dice.below(2048) * 8,
+                _ => mapping.start + dice.below(mapping.end - mapping.start),
+            })
+            .collect();
         let stack = given(&mapping).unwind(PID, &record(&words, u64::MAX));
-        prop_assert!((1..=MAX_FRAMES).contains(&stack.frames.len()));
-        for frame in stack.frames {
-            prop_assert_eq!(Path::new(&frame.file), copy.path());
-            prop_assert!((1..300).contains(&frame.function.len()));
+        assert!((1..=MAX_FRAMES).contains(&stack.frames.len()));
+        for frame in &stack.frames {
+            assert_eq!(Path::new(&frame.file), copy.path());
+            assert!((1..300).contains(&frame.function.len()));
         }
-    }
+        stack.frames.len() > 2
+    });
 }

@@ -137,11 +137,11 @@ fn decode<const BYTES: usize>(text: &Text<BYTES>) -> Option<String> {
 
 #[cfg(test)]
 mod tests {
-    use proptest::{collection::vec, prelude::*};
     use tracer_common::python::{FILE_BYTES, MAX_FRAMES, NAME_BYTES};
     use zerocopy::IntoBytes;
 
     use super::*;
+    use crate::fuzz;
 
     const PID: Pid = 7;
     const COMPACT_LATIN_1: u64 = 1 << 5 | 1 << 2;
@@ -187,47 +187,40 @@ mod tests {
         assert_eq!((stack.frames.len(), stack.is_cut), (3, true));
     }
 
-    fn garbage() -> impl Strategy<Value = Vec<u8>> {
-        // Small numbers, so that records find each other and get past the first checks.
-        let word = || prop_oneof![4 => 0..4u64, 2 => 0..300u64, 1 => any::<u64>()];
-        let bytes = || vec(any::<u8>(), 0..300);
-        let any_text = move |room| {
-            (word(), word(), bytes()).prop_map(move |(whole, state, end)| text(whole, state, &end, room))
-        };
-        prop_oneof![
-            (
-                0..3u64,
-                8..15u64,
-                [word(), word(), word()],
-                any_text(NAME_BYTES),
-                any_text(FILE_BYTES),
-                bytes()
-            )
-                .prop_map(|(id, version, [generation, address, lines], name, file, table)| {
-                    [record(Part::Code, &[id, generation, version, address, lines, 0]), name, file, table]
-                        .concat()
-                }),
-            (word(), vec((0..3u64, word(), word()).prop_map(<[u64; 3]>::from), 0..8))
-                .prop_map(|(count, frames)| stack(count, &frames)),
-            bytes(),
-        ]
-    }
-
-    proptest! {
-        #![proptest_config(crate::seeded_proptest(512))]
-
-        #[test]
-        fn garbage_gives_bounded_stacks_and_is_forgotten(records in vec(garbage(), 0..24)) {
-            let mut assembler = Assembler::default();
-            for (_, stack) in records.iter().filter_map(|record| assembler.accept(PID, record)) {
-                prop_assert!(stack.frames.len() <= MAX_FRAMES);
-                for frame in stack.frames {
-                    prop_assert!(frame.function.chars().count() <= NAME_BYTES + 1);
-                    prop_assert!(frame.file.chars().count() <= FILE_BYTES + 1);
+    #[test]
+    fn fuzz_records() {
+        fuzz::run(500, |dice| {
+            let (mut assembler, mut named_frames) = (Assembler::default(), 0);
+            for _ in 0..dice.below(24) {
+                let mut bytes = if dice.below(3) == 0 {
+                    let frames: Vec<_> =
+                        (0..dice.below(80)).map(|_| [dice.below(3), dice.below(40), dice.below(4)]).collect();
+                    stack(frames.len() as u64, &frames)
+                } else {
+                    let fields = [dice.below(3), dice.below(3), 9 + dice.below(6), 0, 5, 0];
+                    let [name, file] = [NAME_BYTES, FILE_BYTES].map(|room| {
+                        let state = COMPACT_LATIN_1 + dice.pick(&[0, 4, 12]);
+                        text(dice.below(2 * room as u64), state, &dice.extreme().to_ne_bytes(), room)
+                    });
+                    let table = (0..dice.below(40)).map(|_| dice.below(256) as u8).collect();
+                    [record(Part::Code, &fields), name, file, table].concat()
+                };
+                match dice.below(8) {
+                    0 => bytes.truncate(dice.index(bytes.len())),
+                    1..4 => dice.damage(&mut bytes[size_of::<Header>()..][..80]),
+                    _ => {}
                 }
+                let Some((_, stack)) = assembler.accept(PID, &bytes) else { continue };
+                assert!(stack.frames.len() <= MAX_FRAMES);
+                for frame in &stack.frames {
+                    assert!(frame.function.chars().count() <= NAME_BYTES + 1);
+                    assert!(frame.file.chars().count() <= FILE_BYTES + 1);
+                }
+                named_frames += stack.frames.len();
             }
             assembler.forget(PID);
-            prop_assert!(assembler.code.is_empty());
-        }
+            assert!(assembler.code.is_empty());
+            named_frames > 0
+        });
     }
 }

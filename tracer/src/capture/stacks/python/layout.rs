@@ -70,7 +70,10 @@ fn with_debug_offsets(usual: Layout, words: &[u64; 64]) -> Option<Layout> {
 
 #[cfg(test)]
 mod tests {
+    use zerocopy::IntoBytes;
+
     use super::*;
+    use crate::fuzz;
 
     #[test]
     fn an_unknown_interpreter_is_refused_with_the_reason() {
@@ -90,5 +93,26 @@ mod tests {
             let error = of(&library).unwrap_err().to_string();
             assert!(error.contains(reason), "{error}");
         }
+    }
+
+    /// The kernel programs copy a frame as far as `frame_bytes`, and a thread as far as its id.
+    #[test]
+    fn fuzz_published_offsets() {
+        fuzz::run(2000, |dice| {
+            let version = 0x030d_00f0;
+            let mut words = [0_u64; 64];
+            words[..2].copy_from_slice(&[u64::from_ne_bytes(*b"xdebugpy"), version]);
+            words[20..25].copy_from_slice(&[0, 8, 16, 72, 152]);
+            words[29..44].copy_from_slice(&[8, 0, 56, 72, 70, 208, 112, 120, 128, 136, 68, 52, 96, 104, 200]);
+            dice.damage(words[..44].as_mut_bytes());
+            let python_runtime = Some((0, words.as_bytes().to_vec()));
+            let library = Library { python_version: Some(version), python_runtime, ..Library::default() };
+            let Ok(layout) = of(&library) else { return false };
+            let pointers = [layout.frame_previous, layout.frame_code, layout.frame_instruction];
+            assert!(pointers.iter().all(|&offset| u64::from(offset) + 8 <= layout.frame_bytes.into()));
+            assert!(u64::from(layout.thread_frame) + 8 <= layout.thread_id.into());
+            assert_eq!([layout.frame_owner, layout.thread_id].map(u64::from), [words[33], words[24]]);
+            true
+        });
     }
 }

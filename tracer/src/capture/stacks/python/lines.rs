@@ -72,6 +72,7 @@ fn signed_number(bytes: &[u8]) -> Option<i64> {
 #[cfg(test)]
 mod tests {
     use super::find;
+    use crate::fuzz;
 
     #[test]
     fn an_instruction_without_a_line_has_none_and_does_not_shift_the_next() {
@@ -89,5 +90,36 @@ mod tests {
         assert_eq!(find(9, &[4, 1], false, 7, 100), None);
         assert_eq!(find(9, &[4, 1], false, 7, 2), Some(7));
         assert_eq!(find(11, &[0x80 | 13 << 3, 64 | 2], false, 7, 0), None);
+    }
+
+    /// An entry for two bytes of code, as that version writes it.
+    fn entry(minor_version: u64, step: i8, is_first: bool) -> Vec<u8> {
+        let number = step.unsigned_abs() << 1 | u8::from(step < 0);
+        match minor_version {
+            9 if is_first => vec![0, step as u8],
+            9 | 10 => vec![2, step as u8],
+            _ => vec![0x80 | 13 << 3, 64 | number & 63, number >> 6],
+        }
+    }
+
+    #[test]
+    fn fuzz_tables_that_are_cut_or_damaged() {
+        fuzz::run(2000, |dice| {
+            let version = 9 + dice.below(3);
+            let steps: Vec<i8> = (0..=dice.below(40)).map(|_| (dice.below(255) as i64 - 127) as i8).collect();
+            let entries = steps.iter().enumerate().map(|(at, &step)| entry(version, step, at == 0));
+            let mut table: Vec<u8> = entries.flatten().collect();
+            let at = dice.index(steps.len());
+            let line =
+                steps[..=at].iter().fold(10_000, |line: u32, &step| line.strict_add_signed(step.into()));
+            let line_in = |table: &[u8], is_whole| find(version, table, is_whole, 10_000, 2 * at as u64);
+            assert_eq!(line_in(&table, true), Some(line));
+            let cut = &table[..dice.index(table.len())];
+            assert!(line_in(cut, false).is_none_or(|found| found == line));
+
+            dice.damage(&mut table);
+            find(version, &table, true, dice.extreme() as i32, dice.extreme());
+            line_in(&table, true).is_some()
+        });
     }
 }

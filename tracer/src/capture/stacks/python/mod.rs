@@ -13,6 +13,7 @@ use crate::{
         clock::now_ns,
         discover::{Loaded, mapping::Mapping},
         probes::MapValue,
+        sensors::processes::stat,
     },
     model::Pid,
 };
@@ -44,7 +45,7 @@ impl Interpreters {
         };
         self.0.insert(mapping.pid, MapValue(entry), 0).context("there are too many Python processes")?;
         // The programs remove an entry at the exit, unless that came first.
-        if has_exited(mapping.pid) {
+        if stat(mapping.pid).is_none() {
             let _ = self.0.remove(&mapping.pid);
         }
         Ok(())
@@ -59,9 +60,4 @@ impl Interpreters {
                 .any(|mapping| (mapping.start, mapping.file.inode) == (known.mapping_start, known.inode))
         })
     }
-}
-
-fn has_exited(pid: Pid) -> bool {
-    let status = procfs::process::Process::new(pid as i32).and_then(|process| process.stat());
-    status.map_or(true, |status| matches!(status.state, 'Z' | 'X') && status.num_threads <= 1)
 }
