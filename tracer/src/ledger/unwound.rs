@@ -26,23 +26,23 @@ impl Unwound {
         if self.stacks.len() < 2 * self.kept.max(LATEST_KEPT as usize) {
             return;
         }
-        self.merge_ended(holders);
+        let is_recent = |known: SampleId| known.abs_diff(sample) < LATEST_KEPT;
+        self.merge_ended(holders, is_recent);
         let held = holders.holdings().filter_map(|holding| holding.origin.native);
         let held: Vec<_> = held.filter_map(|held| Some((held, self.stack(held)?))).collect();
-        self.stacks.retain(|known, _| known.abs_diff(sample) < LATEST_KEPT);
+        self.stacks.retain(|&known, _| is_recent(known));
         self.stacks.extend(held);
         self.kept = self.stacks.len();
     }
 
     /// What ended processes left under one stack needs only one of its samples.
-    fn merge_ended(&self, holders: &mut Holders) {
+    fn merge_ended(&self, holders: &mut Holders, is_recent: impl Fn(SampleId) -> bool) {
         let mut first_samples = FxHashMap::default();
         for (mut holding, tally) in std::mem::take(&mut holders.at_end) {
-            if let Some(sample) = &mut holding.origin.native
-                && let Some(stack) = self.stack(*sample)
-            {
-                *sample = *first_samples.entry(stack).or_insert(*sample);
-            }
+            holding.origin.native = holding.origin.native.and_then(|sample| match self.stack(sample) {
+                Some(stack) => Some(*first_samples.entry(stack).or_insert(sample)),
+                None => is_recent(sample).then_some(sample),
+            });
             let sum = holders.at_end.entry(holding).or_insert(Tally { count: 0, ..tally });
             sum.count += tally.count;
             sum.since_ns = sum.since_ns.min(tally.since_ns);

@@ -31,7 +31,10 @@ fn write_cpp(name: &mut Bounded, symbol: &str) -> fmt::Result {
     // After a dot comes the compiler's mark on a piece or a copy of the function.
     let whole = symbol.split('.').next().unwrap_or(symbol);
     let limits = ParseOptions::default().recursion_limit(MAX_PARSE_DEPTH);
-    if let Ok(parsed) = Symbol::new_with_options(whole.as_bytes(), &limits) {
+    // The parser adds one to a template parameter's number, with no check.
+    if !whole.contains(&format!("T{}", isize::MAX))
+        && let Ok(parsed) = Symbol::new_with_options(whole.as_bytes(), &limits)
+    {
         let outcome = parsed.structured_demangle(name, &DemangleOptions::new().no_params().no_return_type());
         if outcome.is_ok() || !name.0.is_empty() {
             return outcome;
@@ -87,6 +90,7 @@ mod tests {
             ("_ZN5model4grow17h0123456789abcdefE", "model::grow"),
             ("_RNvCs1234_5model4grow", "model::grow"),
             ("_Z?", "_Z?"),
+            ("_Z1fT9223372036854775807_", "f…"),
         ] {
             assert_eq!(function_name(symbol), name);
         }

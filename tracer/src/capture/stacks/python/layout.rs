@@ -63,8 +63,10 @@ fn with_debug_offsets(usual: Layout, words: &[u64; 64]) -> Option<Layout> {
         (code + 5, usual.code_first_line),
         (code + 9, usual.code_instructions),
     ];
-    let is_ordered = layout.thread_frame < layout.thread_id
-        && layout.frame_previous.max(layout.frame_code).max(layout.frame_instruction) < layout.frame_owner;
+    let ends_before = |pointer: u8, next: u8| next.saturating_sub(pointer) >= 8;
+    let last_pointer = layout.frame_previous.max(layout.frame_code).max(layout.frame_instruction);
+    let is_ordered =
+        ends_before(layout.thread_frame, layout.thread_id) && ends_before(last_pointer, layout.frame_owner);
     (is_ordered && fixed.iter().all(|&(index, offset)| small(index) == Some(offset))).then_some(layout)
 }
 
@@ -104,6 +106,7 @@ mod tests {
             words[..2].copy_from_slice(&[u64::from_ne_bytes(*b"xdebugpy"), version]);
             words[20..25].copy_from_slice(&[0, 8, 16, 72, 152]);
             words[29..44].copy_from_slice(&[8, 0, 56, 72, 70, 208, 112, 120, 128, 136, 68, 52, 96, 104, 200]);
+            words[20 + dice.index(24)] = dice.below(256);
             dice.damage(words[..44].as_mut_bytes());
             let python_runtime = Some((0, words.as_bytes().to_vec()));
             let library = Library { python_version: Some(version), python_runtime, ..Library::default() };
