@@ -31,7 +31,10 @@ fn write_cpp(name: &mut Bounded, symbol: &str) -> fmt::Result {
     // After a dot comes the compiler's mark on a piece or a copy of the function.
     let whole = symbol.split('.').next().unwrap_or(symbol);
     let limits = ParseOptions::default().recursion_limit(MAX_PARSE_DEPTH);
-    if let Ok(parsed) = Symbol::new_with_options(whole.as_bytes(), &limits) {
+    // The parser adds one to a template parameter's number, with no check.
+    if !whole.contains(&format!("T{}", isize::MAX))
+        && let Ok(parsed) = Symbol::new_with_options(whole.as_bytes(), &limits)
+    {
         let outcome = parsed.structured_demangle(name, &DemangleOptions::new().no_params().no_return_type());
         if outcome.is_ok() || !name.0.is_empty() {
             return outcome;
@@ -76,6 +79,7 @@ impl Write for Bounded {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::fuzz;
 
     #[test]
     fn names_have_no_parameters_hashes_or_marks() {
@@ -86,6 +90,7 @@ mod tests {
             ("_ZN5model4grow17h0123456789abcdefE", "model::grow"),
             ("_RNvCs1234_5model4grow", "model::grow"),
             ("_Z?", "_Z?"),
+            ("_Z1fT9223372036854775807_", "f…"),
         ] {
             assert_eq!(function_name(symbol), name);
         }
@@ -111,5 +116,30 @@ mod tests {
             "{name}"
         );
         assert_eq!(function_name(&"é".repeat(2000)), "é".repeat(MAX_NAME_BYTES / 2) + "…");
+    }
+
+    #[test]
+    fn fuzz_symbols() {
+        const SYMBOLS: [&str; 6] = [
+            "_ZN5model6BufferIfE4growEm.isra.0",
+            "_ZNSt6vectorIN2at6TensorESaIS1_EE17_M_realloc_insertIJRKS1_EEEvT_",
+            "_ZZN3c104impl4wrapILi3EEEvvENKUlvE_clEv",
+            "_Z1fIiEDTplfp_Li1EET_",
+            "_ZN5model4grow17h0123456789abcdefE",
+            "_RINvNtCs1234_4core3ptr13drop_in_placeNtB2_3BoxEB4_",
+        ];
+        const TOKENS: [&str; 28] = [
+            "I", "E", "N", "L", "J", "X", "Z", "F", "P", "K", "M", "A1_", "St", "S_", "S0_", "T_", "1a",
+            "DT", "Dp", "cv", "cl", "sr", "pl", "Ul", "L_Z", "B_", "u9", "$u20$",
+        ];
+        fuzz::run(1000, |dice| {
+            // A few tokens over and over are what makes a parser backtrack.
+            let motif: String = (0..=dice.below(4)).map(|_| dice.pick(&TOKENS)).collect();
+            let (symbol, tokens) = (dice.pick(&SYMBOLS), [motif.as_str(), dice.pick(&TOKENS)]);
+            let symbol = dice.garble_text(symbol, &tokens);
+            let name = function_name(&symbol);
+            assert!(name.len() <= MAX_NAME_BYTES + '…'.len_utf8());
+            name != symbol
+        });
     }
 }

@@ -12,6 +12,7 @@ use crate::{
         clock::now_ns,
         discover::{Loaded, mapping::Mapping},
         probes::maps::PidMap,
+        sensors::processes::stat,
     },
     model::Pid,
 };
@@ -43,7 +44,7 @@ impl Interpreters {
         };
         self.0.insert(mapping.pid, entry).context("there are too many Python processes")?;
         // The programs remove an entry at the exit, unless that came first.
-        if has_exited(mapping.pid) {
+        if stat(mapping.pid).is_none() {
             self.0.remove(mapping.pid);
         }
         Ok(())
@@ -58,9 +59,4 @@ impl Interpreters {
                 .any(|mapping| (mapping.start, mapping.file.inode) == (known.mapping_start, known.inode))
         })
     }
-}
-
-fn has_exited(pid: Pid) -> bool {
-    let status = procfs::process::Process::new(pid as i32).and_then(|process| process.stat());
-    status.map_or(true, |status| matches!(status.state, 'Z' | 'X') && status.num_threads <= 1)
 }
