@@ -44,7 +44,7 @@ impl Backend {
         match class() {
             None => Self::Unset,
             Some((object, name)) if name.ends_with(b"NativeCachingAllocatorE") => {
-                Self::Native(Allocator { object, vector: None, decoder: Decoder::default() })
+                Self::Native(Allocator { object, vector: None, decoder: Decoder::default(), used: Vec::new() })
             }
             Some((_, name)) if name.ends_with(b"CudaMallocAsyncAllocatorE") => Self::Pooled,
             Some(_) => {
@@ -59,6 +59,8 @@ pub struct Allocator {
     /// Set once counters have been recognised through it.
     vector: Option<u64>,
     decoder: Decoder,
+    /// The ordinal and allocator of each device that had been used at the last reading.
+    used: Vec<(u32, u64)>,
 }
 
 /// The devices that have been used, and whether every device could be read.
@@ -104,22 +106,22 @@ impl Allocator {
 
     /// Of each device that has been used and would stand still for long enough.
     pub fn free_blocks(&mut self, memory: &impl Memory) -> Vec<FreeBlocks> {
-        let allocators = self.vector.and_then(|vector| device_allocators(memory, vector)).unwrap_or_default();
+        let allocators = self.used.clone();
         let mut spare_visits = free_blocks::MAX_VISITS;
         let read = |(ordinal, allocator)| {
             (0..WALK_ATTEMPTS).find_map(|_| {
                 free_blocks::read(memory, &mut self.decoder, ordinal, allocator, &mut spare_visits)
             })
         };
-        (0..).zip(allocators).filter_map(read).collect()
+        allocators.into_iter().filter_map(read).collect()
     }
 
     fn read_vector(&mut self, memory: &impl Memory, vector: u64) -> Option<Devices> {
-        let allocators = device_allocators(memory, vector)?;
+        let allocators = self.without_unused(memory, device_allocators(memory, vector)?);
         // A wrong vector must not teach the decoder a layout.
         let mut decoder = self.decoder;
         let (mut devices, mut is_whole) = (Vec::new(), true);
-        for (ordinal, allocator) in (0..).zip(allocators) {
+        for &(ordinal, allocator) in &allocators {
             match read_device(memory, &mut decoder, ordinal, allocator) {
                 Some(counters) => devices.extend(counters),
                 None if self.vector.is_none() => return Some((Vec::new(), false)),
@@ -128,8 +130,25 @@ impl Allocator {
         }
         if !devices.is_empty() {
             (self.vector, self.decoder) = (Some(vector), decoder);
+            let is_used = |device: &(u32, u64)| {
+                self.used.contains(device) || devices.iter().any(|counters| counters.ordinal == device.0)
+            };
+            self.used = allocators.into_iter().filter(is_used).collect();
         }
         Some((devices, is_whole))
+    }
+
+    /// Each rank of a job has an allocator for every device and uses one, so the rest share a read.
+    fn without_unused(&self, memory: &impl Memory, allocators: Vec<u64>) -> Vec<(u32, u64)> {
+        let (mut used, others): (Vec<_>, Vec<_>) =
+            (0..).zip(allocators).partition(|device| self.used.contains(device));
+        let marks: Option<Vec<u64>> = self.decoder.in_use_offset().and_then(|offset| {
+            memory.read_each(&others.iter().map(|(_, at)| at.wrapping_add(offset)).collect::<Vec<_>>())
+        });
+        let may_be_used = |index: usize| marks.as_ref().is_none_or(|marks| marks[index] != 0);
+        used.extend((0..others.len()).filter(|&index| may_be_used(index)).map(|index| others[index]));
+        used.sort_unstable();
+        used
     }
 }
 

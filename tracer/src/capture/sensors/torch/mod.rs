@@ -100,11 +100,9 @@ impl TorchSensor {
         self.processes.remove(&pid);
     }
 
-    /// Makes sure that the process's allocators have been looked for since it first used them.
+    /// Makes sure that the process's devices have been looked for since it first used them.
     pub fn find_counters(&mut self, pid: Pid) {
-        if let Some(Process { state: State::Followed(allocator), .. }) = self.processes.get_mut(&pid)
-            && !allocator.is_found()
-        {
+        if let Some(Process { state: State::Followed(allocator), .. }) = self.processes.get_mut(&pid) {
             allocator.read(&ProcessMemory(pid), true);
         }
     }
