@@ -10,7 +10,11 @@ use procfs::{
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::{
-    capture::{clock::now_ns, program, sink::Sink},
+    capture::{
+        clock::{now_ns, read_ns},
+        program,
+        sink::Sink,
+    },
     model::{
         Pid,
         event::{ProcessChange, ResidentSample, What},
@@ -167,8 +171,7 @@ impl TreeScanner {
 
 /// When the process started, on our clock, or a little before.
 pub fn started_ns(pid: Pid) -> Option<u64> {
-    let uptime = rustix::time::clock_gettime(rustix::time::ClockId::Boottime);
-    let age_ns = (uptime.tv_sec as u64 * 1_000_000_000 + uptime.tv_nsec as u64)
+    let age_ns = read_ns(rustix::time::ClockId::Boottime)
         .saturating_sub(stat(pid)?.starttime * (1_000_000_000 / rustix::param::clock_ticks_per_second()));
     Some(now_ns().saturating_sub(age_ns))
 }
