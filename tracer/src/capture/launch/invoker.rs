@@ -17,6 +17,7 @@ use super::sudo::{self, Sudo};
 type Environment = BTreeMap<OsString, OsString>;
 
 /// Who asked: the caller of sudo when sudo ran us as root, and otherwise ourselves.
+#[derive(Default)]
 pub struct Invoker {
     /// `None` if the job simply keeps our identity.
     account: Option<Account>,
@@ -24,6 +25,7 @@ pub struct Invoker {
     environment: Environment,
     limits: Option<Limits>,
     warning: Option<String>,
+    is_on_sudos_terminal: bool,
 }
 
 impl Invoker {
@@ -36,9 +38,7 @@ impl Invoker {
         );
         match sudo::requester() {
             Some((uid, gid)) if geteuid().is_root() => Self::behind_sudo(uid, gid),
-            _ => {
-                Ok(Self { account: None, environment: env::vars_os().collect(), limits: None, warning: None })
-            }
+            _ => Ok(Self { environment: env::vars_os().collect(), ..Self::default() }),
         }
     }
 
@@ -55,6 +55,10 @@ impl Invoker {
 
     pub(crate) fn account(&self) -> Option<&Account> {
         self.account.as_ref()
+    }
+
+    pub(super) fn is_on_sudos_terminal(&self) -> bool {
+        self.is_on_sudos_terminal
     }
 
     pub(super) fn environment(&self) -> &Environment {
@@ -75,6 +79,8 @@ impl Invoker {
         if let Some(Err(error)) = sudo.as_ref().map(|sudo| sudo.hand_over_terminal(uid)) {
             log::debug!("sudo's terminal stays root's: {error}");
         }
+
+        let is_on_sudos_terminal = sudo.as_ref().and_then(Sudo::terminal).is_some();
 
         let caller = sudo.as_ref().and_then(|sudo| sudo.caller(uid));
         let status = caller.as_ref().and_then(|caller| caller.status().ok());
@@ -103,6 +109,7 @@ impl Invoker {
             environment,
             limits: caller.and_then(|caller| caller.limits().ok()),
             warning,
+            is_on_sudos_terminal,
         })
     }
 }

@@ -11,6 +11,7 @@ use nix::unistd::Pid;
 
 use super::error::LaunchError;
 use super::invoker::Invoker;
+use super::keeper::Keeper;
 use super::process::Forked;
 use super::signals::{self, Inherited, Interruptible};
 use super::witness::Witness;
@@ -46,6 +47,7 @@ impl HeldJob {
         };
         let hold = || -> io::Result<HeldJob> {
             let inherited = Inherited::take_over()?;
+            let keeper = invoker.is_on_sudos_terminal().then(Keeper::split_off).transpose()?;
             // The witness comes first, so that it has no copy of the gate to keep open.
             let witness = Witness::fork(command, invoker)?;
             let (process, gate) = Forked::start(|mut gate| {
@@ -54,6 +56,7 @@ impl HeldJob {
                     let _ = gate.write_all(&[&[error.exit_code], error.message.as_bytes()].concat());
                 }
             })?;
+            keeper.map(|keeper| keeper.stay_for(process.pid())).transpose()?;
             Ok(HeldJob {
                 interruptible: Interruptible::by(inherited.fatal())?,
                 job: Job {

@@ -5,6 +5,7 @@ mod error;
 mod exec;
 mod invoker;
 mod job;
+mod keeper;
 mod process;
 mod relay;
 mod signals;

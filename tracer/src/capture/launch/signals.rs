@@ -143,7 +143,7 @@ pub(super) fn wait_readable<const N: usize>(
 }
 
 /// Dies by the signal itself, which is how a calling shell knows to stop its script too.
-fn die_of(signal: Signal) -> ! {
+pub(super) fn die_of(signal: Signal) -> ! {
     let _ = SigSet::from(signal).thread_unblock();
     let _ = raise(signal);
     // SAFETY: `_exit` has no preconditions. A container's first process, immune above, gets here.

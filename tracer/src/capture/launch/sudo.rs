@@ -94,16 +94,17 @@ impl Sudo {
         Ok(variables)
     }
 
-    /// Gives `user` the terminal that sudo made for root, so that the job can open `/dev/stderr`.
+    /// The major and minor numbers of the terminal that sudo made for us, if it made one.
+    pub(super) fn terminal(&self) -> Option<(i32, i32)> {
+        let monitor = self.monitor.as_ref()?.stat().ok()?;
+        (monitor.session == monitor.pid).then(|| monitor.tty_nr())
+    }
+
+    /// Gives `user` that terminal, so that the job can open `/dev/stderr`.
     pub(super) fn hand_over_terminal(&self, user: Uid) -> io::Result<()> {
-        let Some(monitor) = &self.monitor else {
+        let Some((terminal_major, terminal_minor)) = self.terminal() else {
             return Ok(());
         };
-        let monitor = monitor.stat().map_err(io::Error::other)?;
-        if monitor.session != monitor.pid {
-            return Ok(());
-        }
-        let (terminal_major, terminal_minor) = monitor.tty_nr();
         for stream in [io::stdin().as_fd(), io::stdout().as_fd(), io::stderr().as_fd()] {
             let file = fstat(stream)?;
             if FileType::from_raw_mode(file.st_mode) == FileType::CharacterDevice

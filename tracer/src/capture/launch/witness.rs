@@ -5,17 +5,14 @@
 //! job by one of those (a terminal, `timeout`, systemd, Slurm, `pkill -f`) signals it too.
 
 use std::ffi::{CStr, OsString};
-use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
 
 use nix::sys::signal::{SigSet, Signal};
 
 use super::invoker::Invoker;
-use super::process::Forked;
+use super::process::{self, Forked};
 use super::signals;
 
 /// Without "gputrace" in it, or `pkill gputrace` would seem to have reached the job.
@@ -33,7 +30,7 @@ impl Witness {
         let (process, reports) = Forked::start(|reports| {
             // Each failure only makes a rare way of signalling less exact.
             let _ = SigSet::all().thread_block();
-            let _ = rename(command);
+            let _ = process::rename(NAME, command);
             let _ = invoker.assume();
             let _ = report_signals(reports);
         })?;
@@ -65,22 +62,4 @@ fn report_signals(mut reports: UnixStream) -> io::Result<()> {
             reports.write_all(&[signal as u8])?;
         }
     }
-}
-
-/// Makes `ps` show this process as `witness COMMAND...`.
-fn rename(command: &[OsString]) -> anyhow::Result<()> {
-    rustix::thread::set_name(NAME)?;
-    let stat = procfs::process::Process::myself()?.stat()?;
-    let (Some(start), Some(end)) = (stat.arg_start, stat.arg_end) else {
-        return Ok(());
-    };
-    let mut title = NAME.to_bytes_with_nul().to_vec();
-    for argument in command {
-        title.extend(argument.as_bytes());
-        title.push(0);
-    }
-    // The last byte stays NUL, or the kernel would read on into the environment.
-    title.resize(usize::try_from(end.saturating_sub(start + 1))?, 0);
-    let memory = File::options().write(true).open("/proc/self/mem")?;
-    Ok(memory.write_all_at(&title, start)?)
 }
