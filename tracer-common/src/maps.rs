@@ -30,6 +30,9 @@ pub struct State {
     pub root_is_held: u32,
     /// How many running processes have been adopted.
     pub adopted: u32,
+    /// The traced cgroup: its directory's inode, which is unique only within its hierarchy.
+    pub cgroup_id: u64,
+    pub cgroup_hierarchy: u64,
 }
 
 /// One address space of the tree, keyed by its `mm_struct`.

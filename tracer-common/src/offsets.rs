@@ -15,6 +15,14 @@ pub struct KernelOffsets {
     pub task_signal: u32,
     /// The user thread pointer, which is inside `task_struct::thread`.
     pub task_thread_pointer: u32,
+    pub task_cgroups: u32,
+    pub css_set_dfl_cgrp: u32,
+    /// The parent of `cgroup::self`, the member with which every cgroup begins.
+    pub cgroup_parent: u32,
+    pub cgroup_kn: u32,
+    pub cgroup_root: u32,
+    pub cgroup_root_hierarchy_id: u32,
+    pub kernfs_node_id: u32,
     pub signal_live: u32,
     pub pid_level: u32,
     pub pid_numbers: u32,

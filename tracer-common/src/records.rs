@@ -9,6 +9,8 @@ pub enum Kind {
     Adopted,
     /// [`Started`], for a process that has just made its first probed call.
     Joined,
+    /// [`Started`], for a process that has just entered the traced cgroup.
+    MovedIn,
     /// [`Started`].
     Forked,
     /// [`Executed`].

@@ -85,6 +85,12 @@ impl Task {
         Memory(read(self.0 + offset!(task_mm)))
     }
 
+    /// Its cgroup of version 2.
+    #[inline(always)]
+    pub fn unified_cgroup(self) -> Cgroup {
+        Cgroup(read(read::<u64>(self.0 + offset!(task_cgroups)) + offset!(css_set_dfl_cgrp)))
+    }
+
     /// The register that leads to the thread's local storage, as the kernel last saved it.
     #[inline(always)]
     pub fn thread_pointer(self) -> u64 {
@@ -133,6 +139,28 @@ impl Task {
     #[inline(always)]
     fn id_at(ids: u64, level: u32) -> u64 {
         ids + offset!(pid_numbers) + u64::from(level) * offset!(upid_size)
+    }
+}
+
+/// The address of a `cgroup`.
+#[derive(Clone, Copy)]
+pub struct Cgroup(pub u64);
+
+impl Cgroup {
+    #[inline(always)]
+    pub fn id(self) -> u64 {
+        read(read::<u64>(self.0 + offset!(cgroup_kn)) + offset!(kernfs_node_id))
+    }
+
+    #[inline(always)]
+    pub fn hierarchy(self) -> u64 {
+        read::<u32>(read::<u64>(self.0 + offset!(cgroup_root)) + offset!(cgroup_root_hierarchy_id)).into()
+    }
+
+    /// Zero for a root.
+    #[inline(always)]
+    pub fn parent(self) -> Self {
+        Self(read(self.0 + offset!(cgroup_parent)))
     }
 }
 

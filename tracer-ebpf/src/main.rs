@@ -6,6 +6,7 @@
 #![feature(asm_experimental_arch, core_intrinsics)]
 #![expect(internal_features, reason = "the BPF target has no other atomic read-modify-write")]
 
+mod cgroup;
 mod driver;
 mod host_memory;
 mod kernel;

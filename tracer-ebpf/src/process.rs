@@ -80,7 +80,8 @@ fn join(task: Task, kind: Kind, state: &State) -> Option<u32> {
         record.fields().parent_pid = task.parent().pid(state);
         record.fields().host_pid = tgid;
         record.fields().name = task.name();
-        record.submit();
+        // What a newcomer holds already can be learned only while it lives.
+        if kind == Kind::MovedIn { record.submit_urgently() } else { record.submit() }
     }
     Some(pid)
 }
@@ -104,23 +105,31 @@ fn adopt_task(task: Task, state: &mut State) {
     // The iterator runs in the loader.
     (state.namespace_level, state.namespace) = Task::current().namespace();
     state.loader_pid = Task::current().pid(state);
-    let memory = task.memory();
-    if memory.0 == 0 || task.tgid() == current_tgid() {
+    if task.memory().0 == 0 || task.tgid() == current_tgid() {
         return;
     }
     if ROOTS.get_ptr(task.pid(state)).is_none() && !has_traced_ancestor(task) {
         return;
     }
-    let Some(pid) = join(task, Kind::Adopted, state) else { return };
-    state.adopted += 1;
+    if take_in(task, Kind::Adopted, state.root_is_held == 0, state) {
+        state.adopted += 1;
+    }
+}
+
+/// Adds a running process to the tree, and says whether it is new there.
+#[inline(always)]
+pub fn take_in(task: Task, kind: Kind, counts_memory: bool, state: &State) -> bool {
+    let Some(pid) = join(task, kind, state) else { return false };
     host_memory::count_threads(task.live_threads().into());
-    if state.root_is_held == 0 {
+    let memory = task.memory();
+    if counts_memory && memory.0 != 0 {
         host_memory::follow(memory, pid);
     }
     // It may have exited on another CPU just before it was added.
     if !task.has_live_threads() {
         leave(task.tgid(), pid);
     }
+    true
 }
 
 #[inline(always)]

@@ -34,7 +34,7 @@ use crate::model::{
     Pid,
     event::{Lateness, ProcessChange, What},
     host::{CgroupMemory, Vendor},
-    torch::Occasion,
+    torch::{Occasion, TorchCoverage},
 };
 
 /// With the kernel programs, procfs only corrects their count.
@@ -49,6 +49,8 @@ const UNUSED_INTERVAL: Duration = Duration::from_secs(15);
 /// Over a whole host every exec wakes this thread, so it rests this long after each round.
 const HOST_REST: Duration = Duration::from_millis(10);
 const NEWBORN_NS: u64 = 100_000_000;
+/// A process that lives for less cannot have started a driver and allocated through it.
+const DRIVER_START_NS: u64 = 100_000_000;
 /// How soon to look again at a PyTorch that is still loading.
 const LOADING_INTERVAL: Duration = Duration::from_millis(20);
 
@@ -118,8 +120,39 @@ impl Inspector {
         }
     }
 
-    /// Takes in processes that were moved into the cgroup, as `docker exec` and `srun` do, or over
-    /// a whole host those that a driver lists and no probe has met.
+    /// Takes stock of a process that the kernel programs saw enter the cgroup.
+    fn receive(&mut self, pid: Pid) {
+        self.take_stock(pid, None);
+        self.drivers.list_soon();
+        if Mapping::all_of(pid).is_empty() {
+            self.doubt(pid, "a process entered the cgroup and ended before what it held could be seen");
+        }
+    }
+
+    /// Word of the libraries that were loaded from `since_ns` on was lost, and a process that has
+    /// ended cannot be asked.
+    fn doubt_unheard(&self, since_ns: u64) {
+        if now_ns() < since_ns + DRIVER_START_NS {
+            return;
+        }
+        let unheard = self.sink.read(|ledger| {
+            let mut unseen = ledger.tree.ended.iter().filter(|process| process.shares.is_empty());
+            let had_time = unseen
+                .rfind(|process| process.ended_ns > Some(process.started_ns.max(since_ns) + DRIVER_START_NS));
+            had_time.map(|process| process.pid)
+        });
+        if let Some(pid) = unheard {
+            self.doubt(pid, "gputrace fell behind, and a process ended before its libraries could be seen");
+        }
+    }
+
+    fn doubt(&self, pid: Pid, reason: &str) {
+        let (vendor, reason) = (Vendor::default(), reason.to_owned());
+        self.sink.process(pid, ProcessChange::ProbeFailed { vendor, reason });
+    }
+
+    /// Takes in processes that were moved into the cgroup unannounced, or over a whole host those
+    /// that a driver lists and no probe has met.
     fn admit_newcomers(&mut self) {
         let members: BTreeSet<Pid> = match &self.target {
             Target::Cgroup(cgroup) => cgroup.members().into_iter().collect(),
@@ -212,11 +245,17 @@ impl Inspector {
                     .into_iter()
                     .for_each(|loaded| drop(self.discovery.probe(&loaded)));
             }
-            let mut joined = Vec::new();
+            let (mut joined, mut moved_in) = (Vec::new(), Vec::new());
             let (mut initialising, mut refused, mut finish) = (Vec::new(), Vec::new(), None);
             for notice in self.notices.take() {
                 match notice {
-                    Notice::Gone(pid) => self.forget(pid),
+                    Notice::Exited(pid) => self.forget(pid),
+                    Notice::Executed(pid) => {
+                        // Its new program has been followed from the start.
+                        moved_in.retain(|&other| other != pid);
+                        self.forget(pid);
+                    }
+                    Notice::MovedIn(pid) => moved_in.push(pid),
                     Notice::DriverInitialising(pid, is_cuda) => initialising.push((pid, is_cuda)),
                     Notice::Joined(pid) => joined.push(pid),
                     Notice::OutOfMemory(pid) => refused.push(pid),
@@ -224,6 +263,7 @@ impl Inspector {
                     Notice::Finish(answer) => finish = Some(answer),
                 }
             }
+            moved_in.into_iter().for_each(|pid| self.receive(pid));
             // First, since the job is about to free what its error lets go of.
             refused.dedup();
             for pid in refused {
@@ -235,6 +275,7 @@ impl Inspector {
             }
             let is_quiet = joined.is_empty() && initialising.is_empty();
             joined.into_iter().for_each(|pid| self.take_stock(pid, started_ns(pid)));
+            heard.full_since_ns.filter(|_| !is_host).into_iter().for_each(|ns| self.doubt_unheard(ns));
             if heard.has_gap {
                 is_behind = true;
             }
@@ -402,8 +443,15 @@ impl Inspector {
             self.sink
                 .process(pid, ProcessChange::Versions { python: host::python_version(&loaded), torch: None });
         }
-        if loaded.library.torch_allocator.is_some() && self.is_live(pid) {
-            self.torch.add(&loaded, &mut self.discovery, &self.sink);
+        if loaded.library.torch_allocator.is_some() {
+            if self.is_live(pid) {
+                self.torch.add(&loaded, &mut self.discovery, &self.sink);
+            } else {
+                let reason =
+                    "a process loaded PyTorch and ended before its counters could be read".to_owned();
+                let coverage = TorchCoverage::Unreadable { reason };
+                self.sink.process(pid, ProcessChange::Torch(loaded.torch_vendor(), coverage));
+            }
         }
     }
 

@@ -2,6 +2,7 @@
 
 pub mod checkup;
 mod clock;
+mod descriptors;
 pub mod discover;
 mod inspector;
 pub mod launch;
@@ -97,6 +98,8 @@ pub struct Capture {
 impl Capture {
     /// Puts the probes in place. A held job may be released once this returns.
     pub fn prepare(target: Target, settings: &Settings) -> Result<Self> {
+        descriptors::raise_limit();
+        descriptors::ensure_spare()?;
         let sink = Arc::new(Sink::new(settings));
         let drivers = Drivers::start(&sink, settings.interval)?;
         let (notifier, notices) = notice::channel(drivers.clone())?;
@@ -122,10 +125,13 @@ impl Capture {
             .is_ok()
             .then(Loads::listen)
             .and_then(|loads| loads.inspect_err(|error| log::debug!("{error:#}")).ok());
+        let probes = probes.and_then(|probes| descriptors::ensure_spare().map(|()| probes));
+        let loads = loads.filter(|_| probes.is_ok());
         if target.is_running() {
             sink.submit(began());
         }
         let probes = probes.and_then(|mut probes| probes.adopt(&target).map(|()| probes));
+        let probes = probes.map_err(descriptors::explain);
 
         let numbers = Arc::new(StackNumbers::default());
         let unwinding =

@@ -20,8 +20,10 @@ pub enum Notice {
     KilledForMemory(Pid),
     /// The process was found by its first call to a GPU library.
     Joined(Pid),
-    /// The process has exited or exec'd.
-    Gone(Pid),
+    /// The process has entered the traced cgroup from outside.
+    MovedIn(Pid),
+    Executed(Pid),
+    Exited(Pid),
     /// Take last readings, answer, and stop.
     Finish(mpsc::Sender<super::probes::attach::Links>),
 }
@@ -46,7 +48,7 @@ pub fn channel(drivers: Drivers) -> Result<(Notifier, Notices)> {
 
 impl Notifier {
     pub fn send(&self, notice: Notice) {
-        let can_wait = matches!(notice, Notice::Gone(_));
+        let can_wait = matches!(notice, Notice::Executed(_) | Notice::Exited(_));
         if self.notices.send(notice).is_ok() && !can_wait {
             let _ = rustix::io::write(&self.bell, &1_u64.to_ne_bytes());
         }

@@ -3,7 +3,6 @@
 use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
 use anyhow::Result;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::{Capture, Settings, clock::now_ns, sensors::identity, target::Target};
 use crate::fleet::{self, Keepsake, snapshot::Snapshot};
@@ -25,9 +24,6 @@ pub struct HostSettings {
 
 impl Capture {
     pub fn whole_host(settings: &HostSettings) -> Result<Self> {
-        // Each PyTorch process takes a descriptor or more for its probes.
-        let limit = getrlimit(Resource::Nofile);
-        let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
         let fleet = fleet::Settings {
             window_ns: settings.window.as_nanos() as u64,
             linger_ns: settings.linger.as_nanos() as u64,

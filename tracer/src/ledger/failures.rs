@@ -100,10 +100,13 @@ impl Ledger {
             true
         });
         let Some((device, driver)) = outcome.filter(|_| self.totals.span.is_open()) else { return };
+        let caller = self.tensor_caller(pid, refusal.caller);
+        // The driver's probes cannot tell a thread of the backward pass from another without frames.
+        let drivers_caller = if caller == Caller::Backward { Caller::Native } else { caller };
         // Its attempts are listed where they could not be seen to be PyTorch's, as on a first use.
         if let DriverPart::Refused { bytes } = driver {
             self.failures.listed.retain(|entry| {
-                let is_attempt = (entry.pid, entry.thread, entry.caller) == (pid, thread, refusal.caller)
+                let is_attempt = (entry.pid, entry.thread, entry.caller) == (pid, thread, drivers_caller)
                     && entry.failure.bytes == bytes
                     && entry.failure.function != TORCH_ERROR;
                 !(is_attempt && at_ns.saturating_sub(entry.first_at_ns) < AFTERMATH_NS)
@@ -117,7 +120,7 @@ impl Ledger {
             is_out_of_memory: true,
             via: Via::Ordinal(refusal.ordinal),
         };
-        let entry = self.describe_failure((pid, thread), device, failure, refusal.caller, driver, at_ns);
+        let entry = self.describe_failure((pid, thread), device, failure, caller, driver, at_ns);
         self.failures.add(entry);
     }
 

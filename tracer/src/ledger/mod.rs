@@ -107,10 +107,7 @@ impl Ledger {
             What::Process { pid, change } => self.change_process(pid, change, at_ns),
             What::Call(traced) => self.call(traced, at_ns),
             What::Tensor { pid, mut change } => {
-                // Older versions of PyTorch do not name the threads of the backward pass.
-                if change.caller == Caller::Native && self.phases.is_in_backward(pid) {
-                    change.caller = Caller::Backward;
-                }
+                change.caller = self.tensor_caller(pid, change.caller);
                 self.has_traced_tensors = true;
                 self.with_torch(pid, |gpu, _, totals| gpu.change_tensor(change, at_ns, totals))
             }
@@ -151,6 +148,11 @@ impl Ledger {
             What::SharingSweepSkipped { reason } => self.skip_sharing_sweep(reason),
         }
         self.totals.settle(self.now_ns);
+    }
+
+    /// Older versions of PyTorch do not name the threads of the backward pass.
+    fn tensor_caller(&self, pid: Pid, caller: Caller) -> Caller {
+        if caller == Caller::Native && self.phases.is_in_backward(pid) { Caller::Backward } else { caller }
     }
 
     fn begin(&mut self, run: Run, at_ns: u64) {

@@ -3,7 +3,7 @@
 use super::{
     Ledger,
     gauge::{Doubt, Peak},
-    gpu::TRACED_METRICS,
+    gpu::{TORCH_METRICS, TRACED_METRICS},
     host_memory::follow_resident,
     tree::LiveProcess,
 };
@@ -81,7 +81,7 @@ impl Ledger {
             }
             ProcessChange::ProbedLate(vendor, lateness) => self.probed_late(pid, vendor, lateness, at_ns),
             ProcessChange::ProbeFailed { reason, .. } if self.tree.has_ended(pid) => {
-                self.doubt_ended(pid, &reason)
+                self.doubt_ended(pid, TRACED_METRICS, &reason)
             }
             ProcessChange::ProbeFailed { vendor, reason } => self.with_gpu(pid, vendor, |gpu, _, _| {
                 gpu.probe_failed(reason);
@@ -91,6 +91,11 @@ impl Ledger {
                 gpu.imply_devices(&uuids, totals);
                 true
             }),
+            ProcessChange::Torch(_, TorchCoverage::Unreadable { reason }) if self.tree.has_ended(pid) => {
+                if self.tree.latest(pid).is_some_and(|process| !process.shares.is_empty()) {
+                    self.doubt_ended(pid, TORCH_METRICS, &reason);
+                }
+            }
             ProcessChange::Torch(vendor, coverage) => {
                 self.tree.live.get_mut(&pid).into_iter().for_each(|live| live.torch_vendor = vendor);
                 self.with_torch(pid, |gpu, _, _| {
@@ -132,6 +137,7 @@ impl Ledger {
         if self.tree.has_ended(pid) && lateness != Lateness::LoadedRuntime {
             return self.doubt_ended(
                 pid,
+                TRACED_METRICS,
                 "a process loaded a GPU library and ended before the probes were in place",
             );
         }
@@ -142,14 +148,11 @@ impl Ledger {
     }
 
     /// What went unseen in a process that has ended may have been on any device.
-    fn doubt_ended(&mut self, pid: Pid, reason: &str) {
+    fn doubt_ended(&mut self, pid: Pid, metrics: &[Metric], reason: &str) {
         let doubt = Doubt::new(Quality::Partial, reason);
         let scopes =
             self.totals.devices.iter_mut().map(|device| &mut device.scope).chain([&mut self.totals.tree]);
         let own = self.tree.latest(pid).map(|process| &mut process.gauges);
-        scopes
-            .map(|scope| &mut scope.gauges)
-            .chain(own)
-            .for_each(|gauges| gauges.doubt(TRACED_METRICS, &doubt));
+        scopes.map(|scope| &mut scope.gauges).chain(own).for_each(|gauges| gauges.doubt(metrics, &doubt));
     }
 }

@@ -13,7 +13,7 @@ use crate::{
         fragmentation::{AllocatorSummary, Moment},
         gpu::DriverPart,
     },
-    model::{figure::Quality, torch},
+    model::{figure::Quality, stack::Caller, torch},
 };
 
 /// A card's total exceeds what its processes are charged by about this much at most.
@@ -45,6 +45,7 @@ pub fn failed_allocation(entry: &FailureEntry, totals: &Totals, figures: &Figure
             .map_or(Cause::Unknown, |held| cause(entry, held, usable_bytes)),
         stack,
         stack_is_cut,
+        in_backward: entry.caller == Caller::Backward,
         held,
         largest_free_block_bytes: free_blocks.as_ref().map(|blocks| blocks.largest_bytes),
         free_blocks,

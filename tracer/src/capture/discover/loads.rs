@@ -20,6 +20,8 @@ pub struct Heard {
     /// Each mapping with its time, oldest first.
     pub mappings: Vec<(u64, Mapping)>,
     pub has_gap: bool,
+    /// When a buffer filled up, if one did.
+    pub full_since_ns: Option<u64>,
 }
 
 impl Loads {
@@ -42,12 +44,12 @@ impl Loads {
     pub fn take(&mut self) -> Heard {
         let mut heard = Heard::default();
         for sampler in &mut self.0 {
-            let mut read_bytes = 0;
+            let (mut read_bytes, mut at_ns) = (0, 0);
             while let Some(record) = sampler.next_record() {
                 read_bytes += record.len();
+                // The time is the only field asked for, so it ends the record.
+                at_ns = record.to_contiguous().last_chunk().map_or(0, |time| u64::from_ne_bytes(*time));
                 match record.parse_record() {
-                    // A process outside our PID namespace is none of our business, nor are its files.
-                    Ok(Record::Mmap2(map)) if map.pid == 0 => {}
                     // A process outside our PID namespace cannot be traced, so its files need no probes.
                     Ok(Record::Mmap2(map)) if map.pid == 0 => {}
                     Ok(Record::Mmap2(map)) if map.ino().is_some_and(|inode| inode != 0) => {
@@ -64,9 +66,6 @@ impl Loads {
                             offset: map.pgoff,
                             file,
                         };
-                        // The time is the only field asked for, so it ends the record.
-                        let at_ns =
-                            record.to_contiguous().last_chunk().map_or(0, |time| u64::from_ne_bytes(*time));
                         heard.mappings.push((at_ns, mapping));
                     }
                     Ok(Record::Lost(_)) => heard.has_gap = true,
@@ -74,7 +73,10 @@ impl Loads {
                 }
             }
             // The kernel reports a loss only with the next record, which may never come.
-            heard.has_gap |= read_bytes > BUFFER_BYTES * 3 / 4;
+            if read_bytes > BUFFER_BYTES * 3 / 4 {
+                heard.has_gap = true;
+                heard.full_since_ns = Some(heard.full_since_ns.unwrap_or(at_ns).min(at_ns));
+            }
         }
         heard.mappings.sort_by_key(|(at_ns, _)| *at_ns);
         heard

@@ -12,7 +12,7 @@ use aya::{
 };
 
 use super::multi_link::MultiPrograms;
-use crate::model::Pid;
+use crate::{capture::descriptors, model::Pid};
 
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub enum Uprobe {
@@ -95,8 +95,10 @@ impl Attacher {
         let mut links = Links::default();
         for alike in sites.chunk_by(|a, b| a.program == b.program) {
             let points: Vec<_> = alike.iter().map(|site| (site.offset, site.cookie)).collect();
-            links.extend(self.attach_program(alike[0].program, file, &points, pid)?);
+            let attached = self.attach_program(alike[0].program, file, &points, pid);
+            links.extend(attached.map_err(descriptors::explain)?);
         }
+        descriptors::ensure_spare()?;
         Ok(links)
     }
 

@@ -33,6 +33,10 @@ pub fn kernel_offsets() -> Result<KernelOffsets> {
             .with_context(|| format!("the kernel's structs have no member {name}"))?;
         anyhow::Ok(member.0)
     };
+    // Only `--cgroup` reads these, and a kernel that lacks them has no cgroup to name.
+    let for_cgroups = |parent, path: &[&str]| {
+        btf.find_struct(parent).and_then(|parent| btf.nested_offset(parent, path)).unwrap_or(0)
+    };
     let (mm_rss, mm_rss_stride) = btf.resident_counters(mm).unwrap_or((0, 0));
     ensure!(upid.size() > 0, "the kernel's struct upid is empty");
     Ok(KernelOffsets {
@@ -46,6 +50,13 @@ pub fn kernel_offsets() -> Result<KernelOffsets> {
         task_thread_pointer: btf
             .nested_offset(task, THREAD_POINTER)
             .context("the kernel keeps no thread pointer")?,
+        task_cgroups: for_cgroups("task_struct", &["cgroups"]),
+        css_set_dfl_cgrp: for_cgroups("css_set", &["dfl_cgrp"]),
+        cgroup_parent: for_cgroups("cgroup", &["self", "parent"]),
+        cgroup_kn: for_cgroups("cgroup", &["kn"]),
+        cgroup_root: for_cgroups("cgroup", &["root"]),
+        cgroup_root_hierarchy_id: for_cgroups("cgroup_root", &["hierarchy_id"]),
+        kernfs_node_id: for_cgroups("kernfs_node", &["id"]),
         signal_live: offset(signal, "live")?,
         pid_level: offset(pid, "level")?,
         pid_numbers: offset(pid, "numbers")?,

@@ -151,7 +151,16 @@ impl Probes {
 
     /// Adds the target and its descendants to the tree. From then on the kernel follows it alone.
     pub fn adopt(&mut self, target: &Target) -> Result<()> {
-        let state = State { root_is_held: (!target.is_running()).into(), ..State::default() };
+        let mut state = State { root_is_held: (!target.is_running()).into(), ..State::default() };
+        if let Target::Cgroup(cgroup) = target {
+            (state.cgroup_hierarchy, state.cgroup_id) = cgroup.identity()?;
+            for (name, tracepoint) in
+                [("cgroup_attach_task", "cgroup_attach_task"), ("cgroup_fork", "sched_process_fork")]
+            {
+                let program = attach_program(&mut self.attacher.ebpf, name, tracepoint).map_err(explain)?;
+                self.totals.lifecycle_programs.push(program);
+            }
+        }
         self.totals.state.set(0, MapValue(state), 0)?;
         let mut known = 0;
         for _ in 0..MAX_ADOPTION_PASSES {
@@ -186,9 +195,13 @@ impl Attacher {
 }
 
 fn attach_tracepoint(ebpf: &mut Ebpf, name: &str) -> Result<OwnedFd> {
+    attach_program(ebpf, name, name)
+}
+
+fn attach_program(ebpf: &mut Ebpf, name: &str, tracepoint: &str) -> Result<OwnedFd> {
     let program: &mut RawTracePoint = ebpf.program_mut(name).context("no such program")?.try_into()?;
     program.load()?;
-    program.attach(name).with_context(|| format!("cannot attach to {name}"))?;
+    program.attach(tracepoint).with_context(|| format!("cannot attach to {tracepoint}"))?;
     Ok(program.fd()?.as_fd().try_clone_to_owned()?)
 }
 

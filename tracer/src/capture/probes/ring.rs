@@ -115,9 +115,11 @@ impl Translator {
             Kind::TorchCopied => {
                 return self.torch_copied(records::TorchCopied::ref_from_bytes(record).ok()?);
             }
-            kind @ (Kind::Adopted | Kind::Joined | Kind::Forked) => {
-                if kind == Kind::Joined {
-                    self.notifier.send(Notice::Joined(pid));
+            kind @ (Kind::Adopted | Kind::Joined | Kind::MovedIn | Kind::Forked) => {
+                match kind {
+                    Kind::Joined => self.notifier.send(Notice::Joined(pid)),
+                    Kind::MovedIn => self.notifier.send(Notice::MovedIn(pid)),
+                    _ => {}
                 }
                 let started = records::Started::ref_from_bytes(record).ok()?;
                 ProcessChange::Started {
@@ -127,13 +129,13 @@ impl Translator {
                 }
             }
             Kind::Executed => {
-                self.forget(pid);
+                self.forget(pid, Notice::Executed(pid));
                 let executed = records::Executed::ref_from_bytes(record).ok()?;
                 let command_line = executed.arguments.get(..executed.arguments_len as usize)?;
                 ProcessChange::Executed(program::describe(program::name(&executed.name), command_line))
             }
             Kind::Exited => {
-                self.forget(pid);
+                self.forget(pid, Notice::Exited(pid));
                 ProcessChange::Exited
             }
             Kind::ThreadExited => ProcessChange::ThreadExited(thread),
@@ -149,10 +151,10 @@ impl Translator {
         Some(What::Process { pid, change })
     }
 
-    fn forget(&mut self, pid: Pid) {
+    fn forget(&mut self, pid: Pid, notice: Notice) {
         self.torch.remove(&pid);
         self.callers.forget(pid);
-        self.notifier.send(Notice::Gone(pid));
+        self.notifier.send(notice);
     }
 
     fn tensor(&self, record: &[u8]) -> Option<TensorChange> {

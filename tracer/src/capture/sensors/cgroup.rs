@@ -2,11 +2,13 @@
 
 use std::{
     fs,
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result};
 use procfs::process::Process;
+use rustix::fs::{major, minor};
 
 use crate::model::{Pid, host::CgroupMemory};
 
@@ -58,6 +60,21 @@ impl Cgroup {
 
     pub fn path(&self) -> &Path {
         &self.directory
+    }
+
+    /// How the kernel knows it: the number of its hierarchy, which is zero for version 2, and its own.
+    pub fn identity(&self) -> Result<(u64, u64)> {
+        let (directory, myself) = (fs::metadata(&self.directory)?, Process::myself()?);
+        let device = format!("{}:{}", major(directory.dev()), minor(directory.dev()));
+        let mount = myself.mountinfo()?.0.into_iter().find(|mount| mount.majmin == device);
+        let options =
+            mount.with_context(|| format!("{} is on no mount", self.directory.display()))?.super_options;
+        let is_mounted = |controller: &String| match controller.split_once('=') {
+            Some((key, value)) => options.get(key).is_some_and(|own| own.as_deref() == Some(value)),
+            None => options.contains_key(controller),
+        };
+        let group = myself.cgroups()?.0.into_iter().find(|group| group.controllers.iter().any(is_mounted));
+        Ok((group.map_or(0, |group| group.hierarchy.into()), directory.ino()))
     }
 
     /// The processes in it and in the cgroups beneath it, other than ourselves.

@@ -17,7 +17,7 @@ use crate::{
 
 /// The metrics that come from the allocator probes.
 pub const TRACED_METRICS: &[Metric] = &[Metric::GpuAllocations, Metric::GpuManaged, Metric::HostPinned];
-const TORCH_METRICS: &[Metric] = &[Metric::TorchAllocated, Metric::TorchReserved];
+pub const TORCH_METRICS: &[Metric] = &[Metric::TorchAllocated, Metric::TorchReserved];
 
 const POOLED_RESERVE: &str = "with backend:cudaMallocAsync the cache is the driver's pool, whose size cannot be read from \
     outside; it is part of gpu_process";

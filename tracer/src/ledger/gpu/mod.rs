@@ -25,7 +25,7 @@ use super::{
 };
 use crate::model::{Ordinal, event::Lateness, figure::Quality, host::Vendor, torch::TorchCoverage};
 use charges::Charges;
-pub use conclude::TRACED_METRICS;
+pub use conclude::{TORCH_METRICS, TRACED_METRICS};
 use placement::Evidence;
 pub use pools::PoolId;
 pub use refusals::DriverPart;

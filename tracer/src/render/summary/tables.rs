@@ -132,7 +132,8 @@ impl Summary<'_> {
             } else {
                 format!("error {}", failed.error_code)
             };
-            let place = own_frame(&failed.stack).map_or(failed.call.clone(), describe_frame);
+            let frameless = if failed.in_backward { "(backward pass)" } else { &failed.call };
+            let place = own_frame(&failed.stack).map_or(frameless.to_owned(), describe_frame);
             let device = self.device_label(failed.device.as_deref());
             vec![
                 time(failed.at_seconds),
@@ -152,6 +153,10 @@ impl Summary<'_> {
             let frames: Vec<_> = last.stack.iter().take(MOST_ROWS).map(describe_frame).collect();
             if !frames.is_empty() {
                 blocks.extend([Block::Heading("Its stack, innermost first".to_owned()), Block::List(frames)]);
+            } else if last.in_backward {
+                let why =
+                    "It has no Python stack, since PyTorch runs the backward pass on threads of its own.";
+                blocks.push(Block::Paragraph(why.to_owned()));
             }
         }
         blocks

@@ -33,8 +33,11 @@ pub fn killed(report: &Report) -> Option<Finding> {
 pub fn out_of_memory(report: &Report) -> Option<Finding> {
     let failed = report.failed_allocations.iter().rfind(|failed| failed.held.is_some())?;
     let held = failed.held.as_ref()?;
-    let place =
-        own_frame(&failed.stack).map_or(String::new(), |frame| format!(" at {}", describe_frame(frame)));
+    let place = match own_frame(&failed.stack) {
+        Some(frame) => format!(" at {}", describe_frame(frame)),
+        None if failed.in_backward => " in the backward pass".to_owned(),
+        None => String::new(),
+    };
     let opening = format!(
         "A request for {}{place} failed on {}",
         size(failed.bytes),

@@ -44,6 +44,9 @@ pub struct FailedAllocation {
     /// The Python stack, innermost first.
     pub stack: Vec<Frame>,
     pub stack_is_cut: bool,
+    /// PyTorch's error came on a thread of the backward pass, which has no Python frames.
+    #[serde(default)]
+    pub in_backward: bool,
     /// Null unless a device ran out of memory.
     pub held: Option<Held>,
     pub largest_free_block_bytes: Option<u64>,
