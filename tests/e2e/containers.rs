@@ -9,9 +9,9 @@ use testbed::{GIB, Gpu, MIB, Process};
 
 use crate::cgroup::Cgroup;
 use crate::harness::{Job, Machine, Need, POLLS_MS, await_polls, trials};
-use crate::report::Report;
+use crate::report::{Report, assert_mentions};
 
-const CONTAINER: [&str; 5] = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"];
+pub const CONTAINER: [&str; 5] = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"];
 const LIMIT_BYTES: u64 = 512 * MIB;
 
 pub fn trials() -> Vec<Trial> {
@@ -32,12 +32,6 @@ pub fn trials() -> Vec<Trial> {
     ]);
     trials.extend(trials![&[Need::Root]; two_tracers_on_one_job_agree]);
     trials
-}
-
-#[track_caller]
-fn assert_says(text: impl ToString, phrase: &str) {
-    let text = text.to_string();
-    assert!(text.contains(phrase), "no {phrase:?} in:\n{text}");
 }
 
 /// Three unrelated processes: one in the cgroup, one beneath it, and one that is moved in later.
@@ -67,7 +61,7 @@ fn follow(outer: &Cgroup, options: &[&str]) -> Result<Report> {
     assert_eq!(report.list("processes").len(), 3);
     assert_eq!(report.json["tree"]["pid"], Value::Null);
     assert_eq!(report.json["cgroup"]["path"], outer.path());
-    assert_says(&report.output, &format!("cgroup {} was traced", outer.path()));
+    assert_mentions(&report.output, &[&format!("cgroup {} was traced", outer.path())]);
     Ok(report)
 }
 
@@ -106,9 +100,9 @@ fn the_cgroups_own_figures_are_shown() -> Result<()> {
     assert_eq!(report.json["cgroup"]["peak_bytes"].as_u64(), cgroup.peak_bytes());
     assert_eq!(report.json["cgroup"]["limit_bytes"], LIMIT_BYTES);
     report.tree().peak("host_rss").assert_near(200 * MIB, 4 * MIB);
-    assert_says(&report.output, "with a limit of 512");
+    assert_mentions(&report.output, &["with a limit of 512"]);
     if let Some(bytes) = cgroup.peak_bytes() {
-        assert_says(&report.output, &format!("{:.1} MiB at its own peak", bytes as f64 / MIB as f64));
+        assert_mentions(&report.output, &[&format!("{:.1} MiB at its own peak", bytes as f64 / MIB as f64)]);
     }
     Ok(())
 }
@@ -120,7 +114,7 @@ fn page_cache_is_shown_apart() -> Result<()> {
     report.tree().peak("host_rss").assert_near(5 * MIB, 4 * MIB);
     let cache_bytes = report.json["cgroup"]["page_cache_bytes"].as_u64().unwrap_or(0);
     assert!(cache_bytes.abs_diff(128 * MIB) < 8 * MIB, "{}", report.json["cgroup"]);
-    assert_says(&report.output, "is page cache");
+    assert_mentions(&report.output, &["is page cache"]);
     Ok(())
 }
 
@@ -141,7 +135,10 @@ fn a_removed_cgroup_keeps_its_last_figures() -> Result<()> {
 }
 
 fn assert_refused(path: &str, phrase: &str) -> Result<()> {
-    assert_says(Process::spawn(Machine::new()?.gputrace()?.args(["--cgroup", path]))?.finish(125)?, phrase);
+    assert_mentions(
+        Process::spawn(Machine::new()?.gputrace()?.args(["--cgroup", path]))?.finish(125)?,
+        &[phrase],
+    );
     Ok(())
 }
 
@@ -193,7 +190,7 @@ fn another_namespaces_procfs_is_refused() -> Result<()> {
     let mut tracer = machine.launch_behind(&CONTAINER[..4], &[], &machine.script("say started"))?;
     let output = tracer.process.finish(125)?;
     assert!(output.stdout.is_empty(), "{output}");
-    assert_says(output, "--mount-proc");
+    assert_mentions(output, &["--mount-proc"]);
     Ok(())
 }
 

@@ -8,7 +8,7 @@ use testbed::{Gpu, MIB, Output, Process, Torch};
 use crate::cgroup::Cgroup;
 use crate::fragmentation::assert_free_blocks;
 use crate::harness::{MODES, Machine, Need, POLLS_MS, torch_trials, trials};
-use crate::report::Report;
+use crate::report::{Report, assert_mentions};
 
 const GIB: u64 = 1024 * MIB;
 
@@ -27,6 +27,7 @@ pub fn trials() -> Vec<Trial> {
         a_limit_and_an_exit_at_once,
         a_neighbour_and_an_exit_at_once,
         an_unknown_cause_without_nvml,
+        an_error_in_a_backward_pass_says_why_it_has_no_stack,
         the_job_behaves_as_untraced,
     ]);
     trials.extend(trials![&[Need::Root]; a_sibling_is_no_neighbour]);
@@ -135,6 +136,15 @@ fn an_unknown_cause_without_nvml(machine: Machine) -> Result<()> {
     let report = exit_at_once(&machine, "setenv GPUSIM_NVML working alloc kept 1G", "unknown")?;
     let held = &report.only("failed_allocations")["held"];
     assert_eq!((&held["tensors_bytes"], &held["free_bytes"]), (&json!(GIB), &Value::Null));
+    Ok(())
+}
+
+fn an_error_in_a_backward_pass_says_why_it_has_no_stack(machine: Machine) -> Result<()> {
+    let report = machine.trace(&machine.tensors("overflow-in-backward 20G"))?;
+    let failed = report.only("failed_allocations");
+    assert_eq!((&failed["bytes"], &failed["in_backward"]), (&json!(20 * GIB), &json!(true)), "{failed}");
+    report.assert_finding("out_of_memory", &["20.00 GiB in the backward pass"]);
+    assert_mentions(&report.output, &["(backward pass)", "no Python stack"]);
     Ok(())
 }
 

@@ -22,6 +22,7 @@ mod fleet_host;
 mod formats;
 mod fragmentation;
 mod gate;
+mod harassment;
 mod harness;
 mod history;
 mod holders;
@@ -29,10 +30,12 @@ mod hosts;
 mod intel;
 mod kernels;
 mod launch;
+mod launch_signals;
 mod libraries;
 mod native_stacks;
 mod nvml;
 mod nvml_versions;
+mod output_files;
 mod outputs;
 mod overlays;
 mod packages;
@@ -46,12 +49,15 @@ mod recordings;
 mod report;
 mod return_probes;
 mod safety;
+mod scarcity;
+mod scratch;
 mod shared_pages;
 mod simulator;
 mod sudo;
 mod top;
 mod torch;
 mod tree;
+mod turnover;
 mod verbs;
 mod windows;
 
@@ -65,6 +71,8 @@ fn main() -> ExitCode {
     arguments.test_threads.get_or_insert(2);
     let modules = [
         launch::trials(),
+        launch_signals::trials(),
+        output_files::trials(),
         simulator::trials(),
         allocations::trials(),
         devices::trials(),
@@ -109,6 +117,9 @@ fn main() -> ExitCode {
         history::trials(),
         top::trials(),
         safety::trials(),
+        harassment::trials(),
+        scarcity::trials(),
+        turnover::trials(),
         sudo::trials(),
     ];
     libtest_mimic::run(&arguments, modules.into_iter().flatten().collect()).exit_code()

@@ -12,8 +12,8 @@ use testbed::{Interpreter, Output};
 use tracer_common::python::{self, FILE_BYTES, Layout, MAX_FRAMES};
 
 use crate::harness::{Job, Machine, Need, trial, trials};
-use crate::launch::PYTHON;
 use crate::report::Report;
+use crate::scratch::PYTHON;
 
 const MICROMAMBA: Need = Need::Program("micromamba");
 const EVERY_KIND: &str = "fork shapes names threads callbacks depths reuse repeats die";

@@ -15,20 +15,14 @@ pub const METRICS: [&str; 3] = ["gpu_allocations", "gpu_managed", "host_pinned"]
 pub type Peaks = [u64; 3];
 pub type Choice = [u8; 6];
 
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub enum Kind {
-    Plain,
-    Array,
-    Managed,
-    Pinned,
-    Registered,
-    Stream,
-    Pool,
-    HostPool,
-    Virtual,
-    HostVirtual,
-    Imported,
+macro_rules! kinds {
+    ($($kind:ident)+) => {
+        #[derive(Clone, Copy, Debug, Eq, PartialEq)]
+        pub enum Kind { $($kind),+ }
+        const KINDS: &[Kind] = &[$(Kind::$kind),+];
+    };
 }
+kinds!(Plain Array Managed Pinned Registered Stream Pool HostPool Virtual HostVirtual Imported);
 
 impl Kind {
     pub fn has_handle(self) -> bool {
@@ -144,22 +138,12 @@ fn act(live: &mut Vec<Block>, current: usize, [what, which, how]: [usize; 3], ha
         }
         5 => Action::Refuse,
         6..=36 if id < MAX_BLOCKS => {
-            let array = if has_arrays { Array } else { Plain };
-            let kinds = [
-                Plain,
-                array,
-                Managed,
-                Pinned,
-                Registered,
-                Stream,
-                Pool,
-                HostPool,
-                Virtual,
-                Virtual,
-                HostVirtual,
-                Imported,
-            ];
-            let kind = kinds[which % kinds.len()];
+            let kind = match KINDS.get(which % (KINDS.len() + 1)) {
+                Some(Array) if !has_arrays => Plain,
+                Some(&kind) => kind,
+                // It has the most ways to be freed, and so a second chance.
+                None => Virtual,
+            };
             let block = Block {
                 id,
                 kind,

@@ -1,5 +1,7 @@
 //! Reads a JSON report as a user's script would, and compares its figures with expected values.
 
+use std::fmt::Display;
+
 use anyhow::{Context, Result};
 use serde_json::Value;
 use testbed::{Gpu, MIB, Output};
@@ -7,6 +9,14 @@ use testbed::{Gpu, MIB, Output};
 /// The sum of one field over a list's entries.
 pub fn total<'a>(entries: impl IntoIterator<Item = &'a Value>, field: &str) -> u64 {
     entries.into_iter().filter_map(|entry| entry[field].as_u64()).sum()
+}
+
+#[track_caller]
+pub fn assert_mentions(text: impl Display, phrases: &[&str]) {
+    let text = text.to_string();
+    for phrase in phrases {
+        assert!(text.contains(phrase), "no {phrase:?} in:\n{text}");
+    }
 }
 
 pub struct Report {

@@ -2,6 +2,8 @@
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
+use std::thread;
+use std::time::Duration;
 
 use anyhow::Result;
 use libtest_mimic::Trial;
@@ -9,7 +11,8 @@ use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
 use crate::dialogue::{Dialogue, Streams};
 use crate::harness::{Need, trial};
-use crate::launch::{PYTHON, Scratch, assert_mentions};
+use crate::report::assert_mentions;
+use crate::scratch::{PYTHON, Scratch};
 
 const UID: u32 = 54321;
 /// Not the user's group in the database, as after `newgrp`.
@@ -60,6 +63,7 @@ pub fn trials() -> Vec<Trial> {
         a_command_is_looked_up_as_the_caller,
         the_job_can_open_its_terminal,
         each_signal_reaches_the_job_once,
+        the_job_keeps_its_terminal_when_gputrace_is_killed,
         outputs_belong_to_the_caller,
         root_writes_only_where_the_caller_could,
         a_root_shell_keeps_the_job_as_root,
@@ -186,6 +190,26 @@ fn each_signal_reaches_the_job_once(host: Host) -> Result<()> {
     kill_process_group(shell, Signal::TERM)?;
     assert_eq!(run.value("got")?, "SIGINT SIGTERM SIGUSR1 SIGUSR2");
     assert_mentions(&run.finish(0)?, &["Peak"]);
+    Ok(())
+}
+
+fn the_job_keeps_its_terminal_when_gputrace_is_killed(host: Host) -> Result<()> {
+    let job = r#"echo "ready $$ $PPID;"; read line </dev/tty; echo "read $line;""#;
+    host.scratch.write("job", job)?;
+    // The shell stays, as an interactive one would, and leaves the typing to the job.
+    host.scratch.write(
+        "user.sh",
+        r#"sudo gputrace -- sh job; echo "status $?;"; until [ -e seen ]; do sleep .01; done"#,
+    )?;
+    let mut run = host.start_as_root(&format!("chown tester $(tty); exec {AS_USER} sh user.sh"))?;
+    let (_, tracer) = run.ready()?;
+    kill_process(tracer, Signal::KILL)?;
+    // Nothing announces that sudo has not hung up, so it is given time to.
+    thread::sleep(Duration::from_millis(500));
+    run.send("hello\n")?;
+    assert_eq!(run.value("read ")?, "hello");
+    host.scratch.write("seen", "")?;
+    assert_mentions(run.finish(0)?, &["status 137;"]);
     Ok(())
 }
 

@@ -150,18 +150,24 @@ impl Process {
         Output { stdout: self.stdout.so_far(), stderr: self.stderr.so_far() }
     }
 
+    /// As [`Self::end`], where the exit code is known.
+    pub fn finish(&mut self, exit_code: i32) -> Result<Output> {
+        let (actual, output) = self.end()?;
+        ensure!(actual == exit_code, "expected exit code {exit_code}, got {actual}:\n{output}");
+        Ok(output)
+    }
+
     /// Closes the input, and waits for the process and for all that share its output.
     ///
-    /// Death by a signal counts as 128 plus its number, as in a shell.
-    pub fn finish(&mut self, exit_code: i32) -> Result<Output> {
+    /// Death by a signal counts as an exit code of 128 plus its number, as in a shell.
+    pub fn end(&mut self) -> Result<(i32, Output)> {
         self.child.stdin = None;
         let ended = (self.stdout.read_until(None)).and_then(|_| self.stderr.read_until(None));
         let output = self.output();
         ended.with_context(|| output.to_string())?;
         let status = eventually("the process exits", || Ok(self.child.try_wait()?))?;
-        let actual = status.code().or(status.signal().map(|signal| 128 + signal));
-        ensure!(actual == Some(exit_code), "expected exit code {exit_code}, got {status}:\n{output}");
-        Ok(output)
+        let exit_code = status.code().or(status.signal().map(|signal| 128 + signal));
+        Ok((exit_code.context("no exit status")?, output))
     }
 }
 

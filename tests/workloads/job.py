@@ -42,6 +42,17 @@ def report(ordinals, **more):
     print(json.dumps(facts | more), flush=True)
 
 
+def overflow_in_backward(size_bytes):
+    """Have a backward pass ask for too much, on a thread with no Python frames; name the error."""
+    weights = torch.zeros(1, device="cuda", requires_grad=True).expand(size_bytes // 4)
+    try:
+        # The gradient of one element is as large as the whole.
+        weights[0].backward()
+    except torch.cuda.OutOfMemoryError as error:
+        return type(error).__name__
+    sys.exit(f"{size_bytes} bytes were expected not to fit")
+
+
 def wait(word):
     """Print the word and the pid, then read a line; exit at the end of input."""
     print(word, os.getpid(), flush=True)

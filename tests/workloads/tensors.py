@@ -62,6 +62,10 @@ class Operations:
         except torch.cuda.OutOfMemoryError:
             os._exit(int(status))
 
+    def overflow_in_backward(self, size):
+        """Have a backward pass ask for too much, and catch the error."""
+        job.overflow_in_backward(parse_bytes(size))
+
     def fraction(self, share):
         """Limit PyTorch to a share of the device."""
         torch.cuda.set_per_process_memory_fraction(float(share), self._ordinal)
