@@ -20,9 +20,10 @@ def run_round(model, optimizer):
     torch.cuda.reset_peak_memory_stats()
     with torch.cuda.nvtx.range("step"):
         train.train_step(model, optimizer, torch.zeros(2, 9, dtype=torch.long))
+    # Before the error, whose thread may still hold a gradient when the caller is woken.
+    counters = job.device_counters(0)
     error = job.overflow_in_backward(1 << 40)
     torch.cuda.empty_cache()
-    counters = job.device_counters(0)
     return error, counters["tensors"], counters["allocated_bytes"], counters["peak_allocated_bytes"]
 
 
