@@ -35,7 +35,8 @@ pub fn run(sink: &Sink, is_asked: bool) {
         let pids = sink.live_pids();
         let bytes = sink.read(|ledger| ledger.totals.tree.gauges[Metric::HostRss].bytes.unwrap_or(0));
         // A worker's copy of a page on writing to it changes no resident size.
-        let is_steady = forked.is_empty() && pids == swept_pids && bytes.abs_diff(swept_bytes) < bytes / MOVED_PARTS;
+        let is_steady =
+            forked.is_empty() && pids == swept_pids && bytes.abs_diff(swept_bytes) < bytes / MOVED_PARTS;
         if credit_ns > 0 && (is_asked || !is_steady) {
             let cpu_ns = thread_cpu_ns();
             if let Some(outcome) = sweep(&pids, is_asked, &mut forked) {

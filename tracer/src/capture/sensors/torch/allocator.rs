@@ -43,9 +43,12 @@ impl Backend {
         };
         match class() {
             None => Self::Unset,
-            Some((object, name)) if name.ends_with(b"NativeCachingAllocatorE") => {
-                Self::Native(Allocator { object, vector: None, decoder: Decoder::default(), used: Vec::new() })
-            }
+            Some((object, name)) if name.ends_with(b"NativeCachingAllocatorE") => Self::Native(Allocator {
+                object,
+                vector: None,
+                decoder: Decoder::default(),
+                used: Vec::new(),
+            }),
             Some((_, name)) if name.ends_with(b"CudaMallocAsyncAllocatorE") => Self::Pooled,
             Some(_) => {
                 Self::Other("the job has replaced PyTorch's allocator with one whose counters are not known")
@@ -79,10 +82,6 @@ impl Allocator {
             has_grown: 1,
             ..TorchWatch::default()
         }
-    }
-
-    pub fn is_found(&self) -> bool {
-        self.vector.is_some()
     }
 
     /// None until PyTorch has set up its devices. `may_search` allows a slower look for them.
