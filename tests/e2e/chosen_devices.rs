@@ -119,10 +119,12 @@ fn memory_of_an_unknown_device_is_left_out_and_admitted() -> Result<()> {
 }
 
 fn only_their_tensors_are_listed(machine: Machine) -> Result<()> {
-    let job = machine.tensors(&format!("alloc a 512M device 1 alloc b 64M sleep {POLLS_MS} exit"));
+    let job =
+        machine.tensors(&format!("alloc a 512M overflow 20G device 1 alloc b 64M sleep {POLLS_MS} exit"));
     let report = machine.launch(&["--stacks", "--devices", "1"], &job)?.finish()?;
     report.tree().peak("torch_allocated").assert_exact(64 * MIB);
     assert_eq!(total(report.list("holders"), "bytes"), 64 * MIB);
     assert_eq!(total(report.list("holders_at_end"), "bytes"), 64 * MIB);
+    assert_eq!(report.list("failed_allocations").len(), 0);
     Ok(())
 }

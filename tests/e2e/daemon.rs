@@ -24,6 +24,7 @@ pub fn trials() -> Vec<Trial> {
         finished_workloads_linger_and_then_go,
         without_probes_only_the_drivers_figures_are_shown,
         a_driver_that_gives_no_figures_leaves_its_series_out,
+        a_library_that_cannot_be_probed_takes_its_source_down,
         failed_allocations_are_counted_by_cause,
     ];
     trials.extend(trials![&[NEEDS, &[Need::MemoryCgroup]].concat(); a_kill_for_host_memory_is_counted]);
@@ -131,6 +132,24 @@ fn a_driver_that_gives_no_figures_leaves_its_series_out() -> Result<()> {
     scrape.assert("gputrace_device_memory_used_bytes", &[], None);
     scrape.assert("gputrace_source_up", &[("source", "nvml")], 0);
     Ok(())
+}
+
+fn a_library_that_cannot_be_probed_takes_its_source_down() -> Result<()> {
+    let host = FleetHost::new(Machine::new()?)?;
+    let daemon = host.daemon(&[])?;
+    let (up, probes) = ("gputrace_source_up", [("source", "allocator_probes")]);
+    let (_other, other) = host.start_ready(&host.machine.script("device 1 alloc a 1G wait ready"))?;
+    daemon.await_value(PEAK, &[], GIB)?.assert(up, &probes, 1);
+    // It has a driver's name, and none of its functions.
+    host.machine.copy_in(&host.machine.simulator.library("libnvidia-ml.so.1"), "libcuda.so.0")?;
+    let preload = ["env", "LD_PRELOAD=./libcuda.so.0"].map(Into::into).to_vec();
+    let (mut job, pid) =
+        host.start_ready(&[preload, host.machine.script("device 0 alloc a 1G wait ready")].concat())?;
+    let scrape = daemon.await_value(up, &probes, 0)?;
+    scrape.assert(PARTIAL, &[("workload", &pid)], 1);
+    scrape.assert(FAILURES, &[("workload", &other), ("cause", "capacity")], 0);
+    job.finish(0)?;
+    daemon.await_value(up, &probes, 1).map(drop)
 }
 
 fn failed_allocations_are_counted_by_cause() -> Result<()> {

@@ -5,7 +5,7 @@ use std::fs;
 use anyhow::Result;
 use libtest_mimic::Trial;
 use serde_json::json;
-use testbed::{GIB, MIB, Torch};
+use testbed::{GIB, MIB, Process, Torch};
 
 use crate::harness::{MODES, Machine, Need, POLLS_MS, torch_trials, trials};
 use crate::verbs::assert_says;
@@ -15,12 +15,25 @@ pub fn trials() -> Vec<Trial> {
         budgets_hold_the_fullest_device_or_the_total,
         a_commands_own_failure_outranks_a_budget,
         diff_fails_above_a_percentage,
+        a_result_lost_to_a_full_disk_is_a_failure,
     ];
     trials.extend(torch_trials![&Torch::versions()[..1], &MODES[..1];
         a_budget_holds_the_upper_bound,
         diff_follows_phases_and_moved_lines,
     ]);
     trials
+}
+
+fn a_result_lost_to_a_full_disk_is_a_failure() -> Result<()> {
+    let machine = Machine::new()?;
+    machine.trace_with("-o run.gputrace", &machine.script("device 0 alloc a 2M"))?;
+    let estimate = "estimate --weights 1G --layers 1 --kv-heads 1 --head-size 1 --context 1 --memory 8G";
+    for words in ["report run.gputrace", "diff run.gputrace run.gputrace", estimate] {
+        let mut command = machine.gputrace_after("exec >/dev/full")?;
+        let output = Process::spawn(command.args(words.split(' ')))?.finish(125)?;
+        assert_says(&output, &["cannot print the result"]);
+    }
+    Ok(())
 }
 
 fn budgets_hold_the_fullest_device_or_the_total() -> Result<()> {

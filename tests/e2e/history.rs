@@ -88,6 +88,7 @@ fn a_failed_job_leaves_a_summary_and_a_recording() -> Result<()> {
     for report in [recording, open(&host, None, &["--job", &pid, "--history", HISTORY])?] {
         report.device(0).peak("gpu_allocations").assert_exact(12 * GIB);
         report.tree().peak("gpu_process").assert_bytes(12 * GIB + Gpu::CONTEXT_BYTES);
+        assert_eq!(report.json["attached"], false);
         let failed = report.only("failed_allocations");
         assert!(failed["bytes"] == 8 * GIB && failed["cause"] == "capacity", "{failed}");
     }
@@ -148,6 +149,7 @@ fn a_restart_after_sigkill_loses_no_job_and_no_file() -> Result<()> {
     let report = open(&host, None, &["--job", &pid])?;
     report.tree().peak("gpu_process").assert_bytes(7 * GIB + Gpu::CONTEXT_BYTES);
     report.tree().peak("gpu_allocations").assert_quality("partial");
+    assert_eq!(report.json["attached"], true);
     open(&host, None, &["--job", &earlier])?.tree().peak("gpu_allocations").assert_exact(64 * MIB);
     assert_eq!(files(&host)?.len(), 2);
     Ok(())

@@ -74,6 +74,10 @@ fn hosts_in_turn_do_not() -> Result<()> {
     let peak = report.tree().peak("gpu_allocations");
     assert_eq!(peak.assert_bytes(3 * GIB).assert_quality("sampled").json["upper_bytes"], 5 * GIB);
     assert_eq!(report.list("parts")[1]["is_worst"], true);
+    // Times count from the first part's start, and the second began after the first had ended.
+    let at_seconds = |device| report.device(device).peak("gpu_allocations").json["at_seconds"].as_f64();
+    let second_began_seconds = report.list("parts")[0]["start_seconds"].as_f64();
+    assert!(at_seconds(0) < second_began_seconds && second_began_seconds < at_seconds(1), "{}", report.json);
     Ok(())
 }
 

@@ -16,6 +16,7 @@ pub fn trials() -> Vec<Trial> {
     trials![&[fleet_host::NEEDS, &[Need::Program("tmux"), Need::Program("setpriv")]].concat();
         shows_sorts_filters_and_opens_workloads,
         works_without_root_or_colour_and_in_any_window,
+        long_lists_scroll,
     ]
 }
 
@@ -127,4 +128,24 @@ fn works_without_root_or_colour_and_in_any_window() -> Result<()> {
     ensure!(!screen.contains("Peak"), "a column has been squeezed in: {screen}");
     window.run(&["sh", "-c", "kill -s TERM $(cat /var/log/pid)"])?;
     window.await_restored()
+}
+
+fn long_lists_scroll() -> Result<()> {
+    let host = FleetHost::new(Machine::new()?.with("GPUSIM_DEVICES", "12").with("GPUSIM_CONTEXT_MIB", "0"))?;
+    let window = Window::open(&host, &[], &[])?;
+    // Processes of 2 to 24 MiB under one launcher, which holds nothing.
+    let children =
+        (1..=12).map(|rank| format!("fork {{ device 0 alloc a {}M meet sleep 600000 }} meet ", 2 * rank));
+    let launcher = host.machine.copy_in(&host.machine.workloads.scripted, "torchrun")?;
+    let _job =
+        host.start_ready(&vec![launcher.into(), (String::from_iter(children) + "wait ready").into()])?;
+    let screen = window.await_screen(&["8 Simulated", "GPUs 1-9 of 12", "torchrun", "156.0 MiB"])?;
+    ensure!(!screen.contains("11 Simulated"), "all GPUs fit, so none is turned to: {screen}");
+    window.press(&["Tab"], &["11 Simulated", "GPUs 10-12 of 12"])?;
+    window.press(&["Tab"], &["GPUs 1-9 of 12"])?;
+
+    let screen = window.press(&["Enter"], &["Process 1/12", ">", " 24.0 MiB"])?;
+    ensure!(!screen.contains(" 2.0 MiB"), "all processes fit, so none is scrolled to: {screen}");
+    window.press(&["PageDown", "Down", "Down"], &["Process 12/12", " 4.0 MiB", ">", " 2.0 MiB"])?;
+    window.press(&["Up"], &["Process 11/12"]).map(drop)
 }

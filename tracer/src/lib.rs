@@ -1,21 +1,23 @@
 //! gputrace measures how much GPU and host memory a process tree really used, from outside.
 //!
-//! Data flows one way: [`capture`] turns the kernel, the drivers and the traced processes into
-//! events, the [`ledger`] adds them up, [`report`] draws conclusions and [`render`] prints them.
+//! Data flows one way: `capture` turns the kernel, the drivers and the traced processes into
+//! events, the `ledger` adds them up, `report` draws conclusions and [`render`] prints them.
 //! The events can be kept in a [`recording`] and replayed.
-//! Only `capture`, `recording` and [`cli`] touch a file or a clock.
+//! Only `capture`, `recording`, `daemon` and [`cli`] touch a file or a clock.
+//!
+//! A module is public only if `xtask` needs it, since the compiler finds no dead code in one that is.
 
-pub mod capture;
+mod capture;
 pub mod cli;
-pub mod daemon;
-pub mod estimate;
-pub mod fleet;
-pub mod ledger;
+mod daemon;
+mod estimate;
+mod fleet;
+mod ledger;
 pub mod model;
 pub mod recording;
 pub mod render;
-pub mod report;
-pub mod tui;
+mod report;
+mod tui;
 
 /// Property tests run the same cases every time.
 #[cfg(test)]

@@ -4,7 +4,7 @@ use std::{
     collections::BTreeSet,
     sync::{
         Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -75,6 +75,7 @@ pub struct Inspector {
 pub struct Vitals {
     pub inspected_ns: AtomicU64,
     pub probed_files: AtomicU64,
+    pub has_unprobed_file: AtomicBool,
 }
 
 /// What has been done for each process, so that it is not done twice.
@@ -184,6 +185,7 @@ impl Inspector {
         loop {
             self.vitals.inspected_ns.store(now_ns(), Relaxed);
             self.vitals.probed_files.store(self.discovery.probed_files() as u64, Relaxed);
+            self.vitals.has_unprobed_file.store(self.discovery.has_unprobed_file(), Relaxed);
             let mut wait = counters.until_due().min(procfs.until_due());
             if self.torch.is_waiting_for_a_library() {
                 wait = wait.min(LOADING_INTERVAL);

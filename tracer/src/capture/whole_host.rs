@@ -5,10 +5,18 @@ use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 use anyhow::Result;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use super::{Capture, Settings, clock::now_ns, sensors::identity, target::Target};
-use crate::fleet::{self, Keepsake, snapshot::Snapshot};
+use super::{
+    Capture, Settings,
+    clock::now_ns,
+    sensors::{identity, processes},
+    target::Target,
+};
+use crate::{
+    fleet::{self, Keepsake, snapshot::Snapshot},
+    model::host::Source,
+};
 
-/// The inspector comes round at least once an interval, unless something holds it.
+/// The inspector and each driver's thread come round once an interval, unless something holds them.
 const STALL_NS: u64 = 60_000_000_000;
 
 pub struct HostSettings {
@@ -31,9 +39,11 @@ impl Capture {
         let fleet = fleet::Settings {
             window_ns: settings.window.as_nanos() as u64,
             linger_ns: settings.linger.as_nanos() as u64,
+            silence_ns: STALL_NS + settings.interval.as_nanos() as u64,
             keeps_history: settings.keeps_history,
             locate: identity::locate,
             describe: identity::describe,
+            started_ns: processes::started_ns,
         };
         let mut capture = Self::prepare(
             Target::Host,
@@ -51,10 +61,16 @@ impl Capture {
     }
 
     pub fn snapshot(&self) -> Snapshot {
-        self.sink.with_fleet(|fleet, host| fleet.snapshot(host)).unwrap_or_default()
+        let mut snapshot =
+            self.sink.with_fleet(|fleet, host| fleet.snapshot(host, now_ns())).unwrap_or_default();
+        // The fleet hears of such a file only once a driver lists a process that uses it.
+        if self.vitals.has_unprobed_file.load(Relaxed) {
+            snapshot.mark_down(Source::AllocatorProbes);
+        }
+        snapshot
     }
 
-    /// To be called about once a second.
+    /// To be called at least once a second.
     pub fn tick(&self) -> Vec<Keepsake> {
         if let Some(totals) = &self.kernel_totals {
             totals.lock().read_skipped_runs(&self.sink);

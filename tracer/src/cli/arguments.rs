@@ -281,19 +281,25 @@ pub struct DiffArguments {
     #[arg(long)]
     pub allow_sampled: bool,
 
+    #[command(flatten)]
+    pub output: PlainOutput,
+
+    #[command(flatten)]
+    pub window: WindowArguments,
+}
+
+#[derive(Args, Clone, Copy)]
+pub struct PlainOutput {
     #[arg(long, value_enum, ignore_case = true, default_value_t)]
     pub format: PlainFormat,
 
     /// The unit of sizes: auto, B, KiB, MiB, GiB, MB or GB
     #[arg(long, value_enum, ignore_case = true, default_value_t, hide_possible_values = true)]
     pub unit: Unit,
-
-    #[command(flatten)]
-    pub window: WindowArguments,
 }
 
 /// A bare number is seconds.
-pub fn duration(text: &str) -> Result<Duration, String> {
+fn duration(text: &str) -> Result<Duration, String> {
     let parsed = match text.trim().parse::<f64>() {
         Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
         Err(_) => humantime::parse_duration(text).ok(),

@@ -13,7 +13,7 @@ use super::{arguments::DaemonArguments, say, signals::Stop};
 use crate::{
     capture::{Capture, HostSettings, sensors::host::own_cost},
     daemon::{
-        history::History,
+        history::{Entry, History},
         http::{self, Site},
     },
     fleet::Keepsake,
@@ -21,6 +21,8 @@ use crate::{
 };
 
 const TICK: Duration = Duration::from_secs(1);
+/// While workloads keep finishing, so that few of them and of their reports are in memory at once.
+const BUSY_TICK: Duration = Duration::from_millis(100);
 /// However many scrape, the ledger is read no more often than this.
 const PAGE_LIFETIME: Duration = Duration::from_millis(100);
 /// Summaries waiting for a slow disk; later ones are counted as errors.
@@ -83,8 +85,11 @@ pub fn run(options: &DaemonArguments) -> Result<u8> {
     let (keep, written) = start_writing(history, health.clone())?;
     let daemon = Arc::new(Daemon { capture, health, page: Mutex::default() });
     let store = |keepsakes: Vec<Keepsake>| {
-        let refused = keepsakes.into_iter().filter_map(|keepsake| keep.try_send(keepsake).err());
-        daemon.health.lock().history_errors += refused.count() as u64;
+        for keepsake in keepsakes {
+            if !Entry::new(keepsake).is_ok_and(|entry| keep.try_send(entry).is_ok()) {
+                daemon.health.lock().history_errors += 1;
+            }
+        }
     };
 
     say(format_args!("serving http://{}/metrics", listener.local_addr()?));
@@ -92,11 +97,13 @@ pub fn run(options: &DaemonArguments) -> Result<u8> {
     runtime.block_on(async {
         let ticks = async {
             loop {
-                tokio::time::sleep(TICK).await;
-                store(daemon.capture.tick());
+                let keepsakes = daemon.capture.tick();
+                let pause = if keepsakes.is_empty() { TICK } else { BUSY_TICK };
+                store(keepsakes);
                 if daemon.problem().is_none() {
                     let _ = sd_notify::notify(&[sd_notify::NotifyState::Watchdog]);
                 }
+                tokio::time::sleep(pause).await;
             }
         };
         tokio::select! {
@@ -118,14 +125,14 @@ pub fn run(options: &DaemonArguments) -> Result<u8> {
 fn start_writing(
     history: Option<History>,
     health: Arc<Mutex<Health>>,
-) -> Result<(mpsc::SyncSender<Keepsake>, mpsc::Receiver<()>)> {
-    let ((keep, keepsakes), (done, written)) = (mpsc::sync_channel(MAX_UNWRITTEN), mpsc::channel());
+) -> Result<(mpsc::SyncSender<Entry>, mpsc::Receiver<()>)> {
+    let ((keep, entries), (done, written)) = (mpsc::sync_channel(MAX_UNWRITTEN), mpsc::channel());
     let write = move || {
         let _done = done;
         let Some(mut history) = history else { return };
         let mut was_failing = false;
-        for keepsake in keepsakes {
-            let error = history.keep(keepsake).err();
+        for entry in entries {
+            let error = history.keep(entry).err();
             error
                 .iter()
                 .filter(|_| !was_failing)

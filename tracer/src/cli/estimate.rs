@@ -3,7 +3,7 @@
 use std::{
     cmp::Reverse,
     fs::{self, File},
-    io::Write,
+    io::stdout,
     num::NonZeroU32,
     path::{Path, PathBuf},
     sync::Arc,
@@ -14,7 +14,7 @@ use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
 use serde_json::Value;
 
-use super::{OVER_BUDGET, load};
+use super::{OVER_BUDGET, arguments::PlainOutput, load, print};
 use crate::{
     capture::{Settings, sensors::drivers::Drivers, sink::Sink},
     estimate::{
@@ -24,8 +24,7 @@ use crate::{
         weights::{Folder, STANDARD},
     },
     ledger::window::Window,
-    model::units::{Unit, parse_size},
-    render::PlainFormat,
+    model::units::parse_size,
     report::schema::Report,
 };
 
@@ -106,12 +105,8 @@ pub struct EstimateArguments {
     #[arg(long, value_name = "TOKENS", value_parser = count, requires = "recording")]
     recorded_context: Option<NonZeroU32>,
 
-    #[arg(long, value_enum, ignore_case = true, default_value_t)]
-    format: PlainFormat,
-
-    /// The unit of sizes: auto, B, KiB, MiB, GiB, MB or GB
-    #[arg(long, value_enum, ignore_case = true, default_value_t, hide_possible_values = true)]
-    unit: Unit,
+    #[command(flatten)]
+    output: PlainOutput,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -170,7 +165,7 @@ pub fn run(options: &EstimateArguments) -> Result<u8> {
         given => given,
     };
     let estimate = Estimate::new(deployment, load, activations, memory_bytes, notes);
-    let _ = std::io::stdout().write_all(&options.format.render_estimate(&estimate, options.unit));
+    print(stdout(), &options.output.format.render_estimate(&estimate, options.output.unit))?;
     Ok(if estimate.fits == Some(true) { 0 } else { OVER_BUDGET })
 }
 
@@ -255,9 +250,16 @@ fn device_memory_bytes(options: &EstimateArguments, notes: &mut Vec<String>) -> 
     let sink = Arc::new(Sink::new(&Settings::default()));
     Drivers::start(&sink, DRIVER_PATIENCE)?.poll(DRIVER_PATIENCE);
     let report = sink.read(Report::new);
-    let usable = report.devices.iter().filter_map(|device| {
-        Some((device.total_bytes?.saturating_sub(device.reserved_bytes.unwrap_or(0)), device))
+    // A job can have only a partition of such a card.
+    let partitioned: Vec<_> = sink.read(|ledger| {
+        let listed = ledger.totals.devices.iter().filter_map(|device| device.listing.as_ref());
+        listed
+            .filter(|(_, device)| device.is_partitioned)
+            .map(|(_, device)| Some(device.uuid.clone()))
+            .collect()
     });
+    let whole = report.devices.iter().filter(|device| !partitioned.contains(&device.uuid));
+    let usable = whole.filter_map(|device| Some((device.usable_bytes()?, device)));
     let mut usable: Vec<_> = usable.collect();
     usable.sort_by_key(|(bytes, _)| Reverse(*bytes));
     let wanted = options.tensor_parallel.get() as usize;
@@ -269,7 +271,7 @@ fn device_memory_bytes(options: &EstimateArguments, notes: &mut Vec<String>) -> 
         return Ok(None);
     };
     let name = device.name.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
-    let used = device.used_bytes.filter(|&bytes| bytes > 0).map(|bytes| options.unit.format(bytes));
+    let used = device.used_bytes.filter(|&bytes| bytes > 0).map(|bytes| options.output.unit.format(bytes));
     let used =
         used.map(|used| format!(" The {used} in use on it now is not subtracted.")).unwrap_or_default();
     notes.push(format!("The memory is that of {}{name}, less what its driver keeps.{used}", device.label()));

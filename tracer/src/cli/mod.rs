@@ -18,8 +18,13 @@ mod step_lines;
 mod top;
 mod trace;
 
-use std::{fmt::Display, io::Write, process::ExitCode};
+use std::{
+    fmt::Display,
+    io::{ErrorKind, Write},
+    process::ExitCode,
+};
 
+use anyhow::{Result, bail};
 use clap::Parser;
 
 use crate::{capture::launch::LaunchError, render::printable};
@@ -70,4 +75,14 @@ pub fn main() -> ExitCode {
 /// A line on standard error. A closed terminal must not stop the reports from being written.
 fn say(message: impl Display) {
     let _ = writeln!(std::io::stderr(), "gputrace: {}", printable(&message.to_string()));
+}
+
+/// A reader or a terminal that has gone is no failure. A full disk under a redirection is.
+fn print(mut stream: impl Write, result: &[u8]) -> Result<()> {
+    match stream.write_all(result).and_then(|()| stream.flush()) {
+        Err(error) if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => {
+            bail!("cannot print the result: {error}; free some space, or send it elsewhere")
+        }
+        _ => Ok(()),
+    }
 }

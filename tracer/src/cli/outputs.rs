@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 
 use super::{
     OVER_BUDGET, OWN_FAILURE, arguments::Presentation, output_file::OutputFile, placeholders::Placeholders,
-    say,
+    print, say,
 };
 use crate::{
     capture::launch::Invoker,
@@ -73,12 +73,12 @@ impl<'a> Outputs<'a> {
 
     /// Checks the budgets, writes everything, and returns our exit status given the job's. An
     /// output that fails costs none of the others.
-    pub fn finish(self, mut report: Report, mut summary: impl Write, job_status: u8) -> u8 {
+    pub fn finish(self, mut report: Report, summary: impl Write, job_status: u8) -> u8 {
         let Presentation { format, unit, ref budget, allow_sampled, .. } = *self.presentation;
         report.budgets = budget.iter().map(|budget| budget.check(&report, allow_sampled)).collect();
         let written = self.files.into_iter().map(|(format, file)| file.write(&format.render(&report, unit)));
         let mut failures: Vec<_> = written.filter_map(Result::err).collect();
-        let _ = summary.write_all(&format.render(&report, unit));
+        failures.extend(print(summary, &format.render(&report, unit)).err());
         for (recording, file) in self.recordings {
             failures.extend(recording.finish(DISK_PATIENCE).err().map(|error| file.explain(&error)));
         }

@@ -9,12 +9,13 @@ use std::{
     io::{self, Write},
     os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown},
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::{
-    fleet::Keepsake,
+    fleet::{Excerpt, Keepsake},
     model::{units::Unit, workload::Identity},
     recording::{self, Writer},
     render::Format,
@@ -35,6 +36,30 @@ pub struct History {
     last_ms: u64,
     /// Keeps a second daemon from pruning and overwriting this one's files.
     _lock: File,
+}
+
+/// A keepsake as it waits for the disk. A report is some fifty times the size of its compressed JSON.
+pub struct Entry {
+    identity: Arc<Identity>,
+    content: Content,
+}
+
+enum Content {
+    CompressedSummary(Vec<u8>),
+    Recording(Excerpt),
+}
+
+impl Entry {
+    pub fn new(keepsake: Keepsake) -> io::Result<Self> {
+        Ok(match keepsake {
+            Keepsake::Summary(identity, report) => {
+                let compressed = zstd::bulk::compress(&Format::Json.render(&report, Unit::Auto), 1)?;
+                // The compressor's buffer has room for the worst case.
+                Self { identity, content: Content::CompressedSummary(compressed.as_slice().to_vec()) }
+            }
+            Keepsake::Recording(identity, excerpt) => Self { identity, content: Content::Recording(excerpt) },
+        })
+    }
 }
 
 /// Whether a name is of the form that is written here. Nothing else in the folder is ever removed.
@@ -95,13 +120,11 @@ impl History {
         Ok(history)
     }
 
-    pub fn keep(&mut self, keepsake: Keepsake) -> io::Result<()> {
-        let (identity, extension, bytes) = match keepsake {
-            Keepsake::Summary(identity, report) => {
-                (identity, SUMMARY, Format::Json.render(&report, Unit::Auto))
-            }
-            Keepsake::Recording(identity, events) => {
-                (identity, recording::EXTENSION, Writer::write_all(Vec::new(), events)?)
+    pub fn keep(&mut self, Entry { identity, content }: Entry) -> io::Result<()> {
+        let (extension, bytes) = match content {
+            Content::CompressedSummary(json) => (SUMMARY, zstd::decode_all(&json[..])?),
+            Content::Recording(excerpt) => {
+                (recording::EXTENSION, Writer::write_all(Vec::new(), excerpt.events())?)
             }
         };
         let stored_bytes = (bytes.len() as u64).next_multiple_of(BLOCK_BYTES);

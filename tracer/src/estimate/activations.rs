@@ -49,8 +49,8 @@ impl Activations {
                 Unit::Auto.format(known_bytes)
             )
         })?;
-        let outer = [Metric::TorchReserved, Metric::GpuAllocations, Metric::GpuProcess];
-        let whole_bytes = outer.iter().filter_map(|metric| device.peak[metric].bytes).max().unwrap_or(0);
+        let whole_bytes =
+            Metric::OUTERMOST_FIRST.iter().filter_map(|metric| device.peak[metric].bytes).max().unwrap_or(0);
         Ok(Self {
             fixed_bytes: whole_bytes.saturating_sub(peak_bytes),
             scaled_bytes,

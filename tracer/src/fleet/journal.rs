@@ -23,22 +23,59 @@ const PAGE_BYTES: usize = 8 << 10;
 /// Facts about the host or about one process.
 const MAX_FACTS: usize = 96;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Generation {
     began_ns: u64,
     checkpoint: Vec<What>,
-    codec: Codec,
-    /// Compressed.
+    /// Compressed, and each of whole events.
     pages: Vec<Vec<u8>>,
     stored_bytes: usize,
     open_page: Vec<u8>,
 }
 
+impl Generation {
+    fn close_page(&mut self) {
+        if !self.open_page.is_empty() {
+            let page = zstd::bulk::compress(&std::mem::take(&mut self.open_page), 1).unwrap_or_default();
+            self.stored_bytes += page.len();
+            // The compressor's buffer has room for the worst case.
+            self.pages.push(page.as_slice().to_vec());
+        }
+    }
+
+    fn events(&self) -> impl Iterator<Item = Event> {
+        let mut codec = Codec::default();
+        let closed = self.pages.iter().map(|page| zstd::decode_all(&page[..]).unwrap_or_default());
+        closed.chain([self.open_page.clone()]).flat_map(move |page| {
+            let mut rest = &page[..];
+            Vec::from_iter(std::iter::from_fn(|| codec.decode(&mut rest).ok()))
+        })
+    }
+}
+
+/// A copy of a journal, still compressed: as events it could be a hundred times the size.
+pub struct Excerpt {
+    generations: Vec<Generation>,
+    ended_ns: u64,
+}
+
+impl Excerpt {
+    pub fn events(&self) -> impl Iterator<Item = Event> {
+        let first = &self.generations[0];
+        let checkpoint =
+            first.checkpoint.iter().map(|what| Event { at_ns: first.began_ns, what: what.clone() });
+        let ended = Event { at_ns: self.ended_ns, what: What::Ended { exit_code: None } };
+        checkpoint.chain(self.generations.iter().flat_map(Generation::events)).chain([ended])
+    }
+}
+
 pub struct Journal {
     older: Option<Generation>,
     newer: Generation,
+    /// The newer generation's.
+    codec: Codec,
     host_facts: Vec<What>,
-    /// Each live process's, and its place in the order of starting.
+    /// Each live process's, and when it started.
     process_facts: BTreeMap<Pid, (u64, Vec<What>)>,
     /// Of the `Began` event.
     began_ns: u64,
@@ -46,65 +83,72 @@ pub struct Journal {
 
 impl Journal {
     pub fn new(began_ns: u64) -> Self {
-        let newer = Generation { began_ns, ..Generation::default() };
-        Self { older: None, newer, host_facts: Vec::new(), process_facts: BTreeMap::new(), began_ns }
+        Self {
+            older: None,
+            newer: Generation { began_ns, ..Generation::default() },
+            codec: Codec::default(),
+            host_facts: Vec::new(),
+            process_facts: BTreeMap::new(),
+            began_ns,
+        }
     }
 
     pub fn add(&mut self, event: &Event) {
-        let Generation { codec, pages, stored_bytes, open_page, .. } = &mut self.newer;
-        codec.encode(event, open_page);
-        if open_page.len() >= PAGE_BYTES {
-            let page = zstd::bulk::compress(&std::mem::take(open_page), 1).unwrap_or_default();
-            *stored_bytes += page.len();
-            pages.push(page.as_slice().to_vec());
+        self.codec.encode(event, &mut self.newer.open_page);
+        if self.newer.open_page.len() >= PAGE_BYTES {
+            self.newer.close_page();
         }
         self.note_fact(event);
-        if self.newer.stored_bytes >= GENERATION_BYTES {
-            self.rotate(event.at_ns);
-        }
     }
 
-    pub fn tick(&mut self, now_ns: u64) {
-        if now_ns.saturating_sub(self.newer.began_ns) >= GENERATION_NS {
-            self.rotate(now_ns);
-        }
+    /// Compresses what is not yet, since no more is expected.
+    pub fn shrink(&mut self) {
+        self.newer.close_page();
     }
 
-    pub fn events(&self) -> Vec<Event> {
-        let first = self.older.as_ref().unwrap_or(&self.newer);
-        let mut events: Vec<_> =
-            first.checkpoint.iter().map(|what| Event { at_ns: first.began_ns, what: what.clone() }).collect();
-        for generation in self.older.iter().chain([&self.newer]) {
-            let mut bytes: Vec<u8> = generation
-                .pages
-                .iter()
-                .flat_map(|page| zstd::decode_all(&page[..]).unwrap_or_default())
-                .collect();
-            bytes.extend(&generation.open_page);
-            let (mut codec, mut rest) = (Codec::default(), &bytes[..]);
-            events.extend(std::iter::from_fn(|| codec.decode(&mut rest).ok()));
-        }
-        events
+    /// Of its events, which is what [`Self::rotate`] can give back.
+    pub fn bytes(&self) -> usize {
+        self.generations().map(|generation| generation.stored_bytes + generation.open_page.len()).sum()
     }
 
-    fn rotate(&mut self, at_ns: u64) {
+    pub fn is_due_to_rotate(&self, now_ns: u64) -> bool {
+        self.newer.stored_bytes >= GENERATION_BYTES
+            || now_ns.saturating_sub(self.newer.began_ns) >= GENERATION_NS
+    }
+
+    /// Whether an event of that time may go at the next rotation.
+    pub fn is_about_to_lose(&self, at_ns: u64) -> bool {
+        self.older.is_some() && at_ns <= self.newer.began_ns
+    }
+
+    pub fn excerpt(&self, ended_ns: u64) -> Excerpt {
+        Excerpt { generations: self.generations().cloned().collect(), ended_ns }
+    }
+
+    /// Drops the older generation, and begins a new one.
+    pub fn rotate(&mut self, at_ns: u64) {
         let mut processes: Vec<_> = self.process_facts.values().collect();
         processes.sort_by_key(|(started_ns, _)| *started_ns);
         let facts = self.host_facts.iter().chain(processes.into_iter().flat_map(|(_, facts)| facts));
         let mut checkpoint: Vec<What> = facts.cloned().collect();
         if let Some(What::Began(run)) = checkpoint.first_mut() {
             run.began_unix_ns += at_ns.saturating_sub(self.began_ns);
+            run.is_attached = true;
         }
-        self.older = Some(std::mem::replace(
-            &mut self.newer,
-            Generation { began_ns: at_ns, checkpoint, ..Generation::default() },
-        ));
+        self.newer.close_page();
+        self.codec = Codec::default();
+        let next = Generation { began_ns: at_ns, checkpoint, ..Generation::default() };
+        self.older = Some(std::mem::replace(&mut self.newer, next));
+    }
+
+    fn generations(&self) -> impl Iterator<Item = &Generation> {
+        self.older.iter().chain([&self.newer])
     }
 
     /// Keeps what a later checkpoint must repeat.
     fn note_fact(&mut self, event: &Event) {
         let (pid, fact) = match &event.what {
-            What::Began(_) | What::Source { .. } | What::Driver { .. } => {
+            What::Began(_) | What::Source { .. } | What::Driver { .. } | What::DeviceFault { .. } => {
                 return remember(&mut self.host_facts, &event.what);
             }
             // The first of each vendor's has every device, and so each one's capacity.

@@ -4,28 +4,35 @@
 
 mod journal;
 pub mod snapshot;
+#[cfg(test)]
+mod tests;
 mod workload;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BinaryHeap, VecDeque};
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::{
     ledger::Ledger,
     model::{
         Pid,
-        event::{Event, ProcessChange, TracedCall, What},
+        event::{DeviceTotal, Event, ProcessChange, Run, TracedCall, What},
         host::Vendor,
         stack::Caller,
         workload::{Identity, Kind},
     },
 };
+pub use journal::Excerpt;
 pub use workload::Keepsake;
 use workload::{Finished, Workload};
 
 /// Past this many at once, further workloads share one, so that the series stay bounded.
 const MAX_LIVE: usize = 1024;
 const MAX_FINISHED: usize = 1024;
+/// For all journals together. Past it, the largest give up their older events.
+const MAX_JOURNALS_BYTES: usize = 8 << 20;
+/// A process's last figures come within this long of its exit.
+const LAST_FIGURES_NS: u64 = 1_000_000_000;
 
 #[derive(Clone, Copy)]
 pub struct Settings {
@@ -33,12 +40,22 @@ pub struct Settings {
     pub window_ns: u64,
     /// How long a finished workload stays in snapshots.
     pub linger_ns: u64,
+    /// A driver that has given no reading for this long has hung.
+    pub silence_ns: u64,
     /// Whether to make summaries, and recordings of the time before memory ran out.
     pub keeps_history: bool,
     /// Tells a process's workload from its pid and name.
     pub locate: fn(Pid, &str) -> Identity,
     /// Fills in the names of a workload that is new.
     pub describe: fn(Identity) -> Identity,
+    /// When a process was created, which may be long before it is found. None once it has gone.
+    pub started_ns: fn(Pid) -> Option<u64>,
+}
+
+/// One vendor's latest readings of its devices.
+struct Poll {
+    at_ns: u64,
+    readings: Vec<DeviceTotal>,
 }
 
 /// One user cannot join another's workload by naming a cgroup after it.
@@ -52,9 +69,12 @@ pub struct Fleet {
     /// next tick, since its last figures come after its exit.
     members: FxHashMap<Pid, u64>,
     next_serial: u64,
-    /// What every new ledger must be told of the host: its sources and its devices.
+    /// What every new ledger must be told of the host: its sources, its devices and their faults.
     preamble: Vec<What>,
     finished: VecDeque<Finished>,
+    polls: BTreeMap<Vendor, Poll>,
+    /// The live processes with a GPU library that could not be probed.
+    unprobed: FxHashSet<Pid>,
 }
 
 impl Fleet {
@@ -67,12 +87,15 @@ impl Fleet {
             next_serial: 0,
             preamble: Vec::new(),
             finished: VecDeque::new(),
+            polls: BTreeMap::new(),
+            unprobed: FxHashSet::default(),
         }
     }
 
     /// `host` is the ledger of every traced process together, before it has had this event.
     pub fn route(&mut self, event: &Event, host: &Ledger) {
         let at_ns = event.at_ns;
+        self.watch_sources(event, host);
         match &event.what {
             What::Process { pid, change: ProcessChange::Started { parent, name, .. } } => {
                 if host.tree.live.contains_key(pid) {
@@ -123,13 +146,35 @@ impl Fleet {
                     workload.apply(What::Lost { total: workload.ledger.lost_events + more }, at_ns)
                 });
             }
-            What::Source { .. } | What::Driver { .. } if !self.preamble.contains(&event.what) => {
+            What::ChargesMissing { .. } => self.give_all(event),
+            What::Source { .. } | What::Driver { .. } | What::DeviceFault { .. }
+                if !self.preamble.contains(&event.what) =>
+            {
                 // A fault that has passed is no reason to doubt a workload that starts after it.
                 if !matches!(&event.what, What::Source { source, problem: Some(_) } if host.is_active(*source))
                 {
                     self.preamble.push(event.what.clone());
                 }
-                self.workloads.values_mut().for_each(|workload| workload.apply(event.what.clone(), at_ns));
+                self.give_all(event);
+            }
+            _ => {}
+        }
+    }
+
+    /// Notes what shows whether a source works now, which a ledger does not keep.
+    fn watch_sources(&mut self, event: &Event, host: &Ledger) {
+        match &event.what {
+            What::DeviceTotals { vendor, totals } => {
+                self.polls.insert(*vendor, Poll { at_ns: event.at_ns, readings: totals.clone() });
+            }
+            What::Process { pid, change: ProcessChange::ProbeFailed { .. } } => {
+                self.unprobed.extend(Some(pid).filter(|pid| host.tree.live.contains_key(pid)));
+            }
+            What::Process {
+                pid,
+                change: ProcessChange::Started { .. } | ProcessChange::Executed(_) | ProcessChange::Exited,
+            } => {
+                self.unprobed.remove(pid);
             }
             _ => {}
         }
@@ -152,9 +197,25 @@ impl Fleet {
         self.finished.retain(|finished| now_ns - finished.at_ns < linger_ns);
         self.finished.iter_mut().for_each(|finished| finished.tick(now_ns, window_ns));
         self.members.retain(|pid, serial| {
-            self.workloads.contains_key(serial) && host.tree.had(*pid, now_ns.saturating_sub(1_000_000_000))
+            self.workloads.contains_key(serial) && host.tree.had(*pid, now_ns.saturating_sub(LAST_FIGURES_NS))
         });
+        self.bound_journals(now_ns);
         keepsakes
+    }
+
+    fn bound_journals(&mut self, now_ns: u64) {
+        let sizes = self.workloads.iter().map(|(serial, workload)| (workload.journal_bytes(), *serial));
+        let mut largest: BinaryHeap<_> = sizes.collect();
+        let mut sum_bytes: usize = largest.iter().map(|(bytes, _)| bytes).sum();
+        // Two rotations leave a journal empty, so this ends.
+        while sum_bytes > MAX_JOURNALS_BYTES
+            && let Some((bytes, serial)) = largest.pop()
+            && let Some(workload) = self.workloads.get_mut(&serial)
+        {
+            workload.rotate_journal(now_ns);
+            sum_bytes = sum_bytes - bytes + workload.journal_bytes();
+            largest.push((workload.journal_bytes(), serial));
+        }
     }
 
     /// Ends every workload where it stands, as tracing stops.
@@ -184,13 +245,30 @@ impl Fleet {
         self.finished.retain(|finished| *finished.view.identity != identity);
         self.next_serial += 1;
         self.serials.insert(key.clone(), self.next_serial);
-        let mut workload = Workload::begin(key, identity, pid, host, self.settings.keeps_history, at_ns);
+        let run = self.run_of(&identity, pid, host, at_ns);
+        let mut workload = Workload::begin(key, identity, run, self.settings.keeps_history, at_ns);
         self.preamble.iter().for_each(|what| workload.apply(what.clone(), at_ns));
         for vendor in Vendor::ALL {
             workload.apply(What::DeviceTotals { vendor, totals: host.totals.latest_readings(vendor) }, at_ns);
         }
         self.workloads.insert(self.next_serial, workload);
         self.next_serial
+    }
+
+    fn run_of(&self, identity: &Identity, first: Pid, host: &Ledger, at_ns: u64) -> Run {
+        let hosts_run = host.run.clone().unwrap_or_default();
+        Run {
+            root: identity.id.parse().ok().or(Some(first)).filter(|_| identity.kind == Kind::Process),
+            began_unix_ns: hosts_run.began_unix_ns + at_ns.saturating_sub(host.began_ns),
+            workload: Some(identity.clone()),
+            is_attached: (self.settings.started_ns)(first)
+                .is_some_and(|started_ns| started_ns < host.began_ns),
+            ..hosts_run
+        }
+    }
+
+    fn give_all(&mut self, event: &Event) {
+        self.workloads.values_mut().for_each(|workload| workload.apply(event.what.clone(), event.at_ns));
     }
 
     fn give(&mut self, pid: Pid, what: What, at_ns: u64) {

@@ -2,13 +2,13 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use super::{Fleet, workload::Workload};
+use super::{Fleet, Poll, workload::Workload};
 use crate::{
     ledger::{Ledger, SourceState, devices::DeviceAccount, gauge::Gauge},
     model::{
         Pid,
         figure::{Metric, Quality},
-        host::{Device, DeviceMemory, Source, Vendor},
+        host::{Device, DeviceMemory, Source},
         units::seconds,
         workload::Identity,
     },
@@ -17,9 +17,6 @@ use crate::{
         schema::Cause,
     },
 };
-
-pub const PER_DEVICE: [Metric; 4] =
-    [Metric::TorchAllocated, Metric::TorchReserved, Metric::GpuAllocations, Metric::GpuProcess];
 
 #[derive(Clone, Debug, Default)]
 pub struct Snapshot {
@@ -33,8 +30,8 @@ pub struct Snapshot {
 
 #[derive(Clone, Debug)]
 pub struct DeviceView {
-    pub vendor: Vendor,
     pub device: Device,
+    /// These two are none unless the driver's latest poll gave them.
     pub memory: Option<DeviceMemory>,
     pub utilisation_percent: Option<u32>,
 }
@@ -93,26 +90,46 @@ fn level(ledger: &Ledger, subject: Subject, metric: Metric, gauge: &Gauge) -> Op
     })
 }
 
+impl Snapshot {
+    pub fn mark_down(&mut self, source: Source) {
+        self.sources.entry(source).and_modify(|state| state.is_working = false);
+    }
+
+    /// Whether a source has given figures, though it may not be giving all of them now.
+    pub fn has(&self, source: Source) -> bool {
+        self.sources.get(&source).is_some_and(|state| state.has_worked)
+    }
+}
+
 impl Fleet {
-    pub fn snapshot(&self, host: &Ledger) -> Snapshot {
+    pub fn snapshot(&self, host: &Ledger, now_ns: u64) -> Snapshot {
+        let is_silent = |poll: &Poll| now_ns.saturating_sub(poll.at_ns) > self.settings.silence_ns;
         let device = |account: &DeviceAccount| {
             let (vendor, device) = account.listing.clone()?;
+            let poll = self.polls.get(&vendor).filter(|poll| !is_silent(poll));
+            let reading = poll.and_then(|poll| poll.readings.iter().find(|it| it.device == device.key));
             Some(DeviceView {
-                vendor,
                 device,
-                memory: account.memory,
-                utilisation_percent: account.utilisation.last_percent,
+                memory: reading.and_then(|reading| reading.memory),
+                utilisation_percent: reading.and_then(|reading| reading.utilisation_percent),
             })
         };
         let live = self.workloads.values().map(Workload::view);
         let all = live.chain(self.finished.iter().map(|finished| finished.view.clone()));
-        Snapshot {
+        let mut snapshot = Snapshot {
             devices: host.totals.devices.iter().filter_map(device).collect(),
             workloads: all.filter(|view| !view.gpus.is_empty() || !view.failures.is_empty()).collect(),
             sources: host.sources.clone(),
             lost_events: host.lost_events,
             traced_processes: host.tree.live.len(),
+        };
+        for (vendor, _) in self.polls.iter().filter(|(_, poll)| is_silent(poll)) {
+            snapshot.mark_down(vendor.source());
         }
+        if !self.unprobed.is_empty() {
+            snapshot.mark_down(Source::AllocatorProbes);
+        }
+        snapshot
     }
 }
 
@@ -121,7 +138,7 @@ impl Workload {
         let ledger = &self.ledger;
         let (totals, live) = ledger.concluded_live();
         let gpu = |(id, device): (usize, &DeviceAccount)| {
-            let levels = PER_DEVICE.into_iter().enumerate().filter_map(|(position, metric)| {
+            let levels = Metric::NESTED.into_iter().enumerate().filter_map(|(position, metric)| {
                 let level = level(ledger, Subject::Device, metric, &device.scope.gauges[metric])?;
                 let earlier_bytes = self
                     .maxima
@@ -149,7 +166,7 @@ impl Workload {
         let processes = live.into_iter().map(|process| {
             let known =
                 |metric| Some((metric, level(ledger, Subject::Process, metric, &process.gauges[metric])?));
-            let levels = PER_DEVICE.into_iter().chain([Metric::HostRss]).filter_map(known).collect();
+            let levels = Metric::NESTED.into_iter().chain([Metric::HostRss]).filter_map(known).collect();
             ProcessView {
                 pid: process.pid,
                 name: process.program.name.clone(),

@@ -7,17 +7,18 @@ use std::{
 
 use super::{
     Key,
-    journal::Journal,
-    snapshot::{PER_DEVICE, WorkloadView},
+    journal::{Excerpt, Journal},
+    snapshot::WorkloadView,
 };
 use crate::{
     ledger::Ledger,
     model::{
-        Pid,
         call::Call,
         event::{DeviceTotal, Event, ProcessChange, Run, TracedCall, What},
+        figure::Metric,
         host::Vendor,
-        workload::{Identity, Kind},
+        units::seconds,
+        workload::Identity,
     },
     report::schema::{Cause, Report},
 };
@@ -31,12 +32,12 @@ const RECORDING_INTERVAL_NS: u64 = 60_000_000_000;
 pub enum Keepsake {
     Summary(Arc<Identity>, Box<Report>),
     /// The minutes before memory ran out.
-    Recording(Arc<Identity>, Vec<Event>),
+    Recording(Arc<Identity>, Excerpt),
 }
 
 /// For each metric of one device, the maxima that may yet be the window's, with their times:
 /// falling, oldest first.
-type Maxima = [VecDeque<(u64, u64)>; PER_DEVICE.len()];
+type Maxima = [VecDeque<(u64, u64)>; Metric::NESTED.len()];
 
 /// What is still shown of a workload that has ended.
 pub struct Finished {
@@ -49,7 +50,9 @@ pub struct Finished {
 impl Finished {
     pub fn tick(&mut self, now_ns: u64, window_ns: u64) {
         for gpu in &mut self.view.gpus {
-            for (metric, maxima) in PER_DEVICE.iter().zip(self.maxima.get(&gpu.uuid).into_iter().flatten()) {
+            for (metric, maxima) in
+                Metric::NESTED.iter().zip(self.maxima.get(&gpu.uuid).into_iter().flatten())
+            {
                 let highest = maxima.iter().find(|(at_ns, _)| now_ns - at_ns < window_ns);
                 gpu.levels
                     .entry(*metric)
@@ -69,28 +72,16 @@ pub struct Workload {
     pub oom_kills: u64,
     /// None unless history is kept.
     journal: Option<Journal>,
-    /// When the first failure came that has not been counted yet.
-    failed_ns: Option<u64>,
+    /// When the first failure came that has not been counted yet, and the latest.
+    failed_ns: Option<(u64, u64)>,
+    /// The journal as it was before that first failure would have left it.
+    rescued: Option<Excerpt>,
     recorded_ns: Option<u64>,
     emptied_ns: Option<u64>,
 }
 
 impl Workload {
-    pub fn begin(
-        key: Key,
-        identity: Identity,
-        first: Pid,
-        host: &Ledger,
-        keeps_history: bool,
-        at_ns: u64,
-    ) -> Self {
-        let template = host.run.clone().unwrap_or_default();
-        let run = Run {
-            root: identity.id.parse().ok().or(Some(first)).filter(|_| identity.kind == Kind::Process),
-            began_unix_ns: template.began_unix_ns + at_ns.saturating_sub(host.began_ns),
-            workload: Some(identity.clone()),
-            ..template
-        };
+    pub fn begin(key: Key, identity: Identity, run: Run, keeps_history: bool, at_ns: u64) -> Self {
         let mut workload = Self {
             key,
             identity: Arc::new(identity),
@@ -100,6 +91,7 @@ impl Workload {
             oom_kills: 0,
             journal: keeps_history.then(|| Journal::new(at_ns)),
             failed_ns: None,
+            rescued: None,
             recorded_ns: None,
             emptied_ns: None,
         };
@@ -113,14 +105,47 @@ impl Workload {
         let is_kill = matches!(what, What::Process { change: ProcessChange::KilledForMemory, .. });
         let is_refusal = matches!(&what, What::Call(TracedCall { call: Call::Fail(failure), .. }) if failure.is_out_of_memory);
         if is_kill || is_refusal || matches!(what, What::OutOfMemory { .. }) {
-            self.failed_ns.get_or_insert(at_ns);
+            self.failed_ns.get_or_insert((at_ns, at_ns)).1 = at_ns;
         }
         let event = Event { at_ns, what };
         if let Some(journal) = &mut self.journal {
             journal.add(&event);
         }
         self.ledger.apply(event);
-        self.emptied_ns = self.emptied_ns.or(Some(at_ns)).filter(|_| self.ledger.tree.live.is_empty());
+        self.rotate_journal_if_due(at_ns);
+        match (self.ledger.tree.live.is_empty(), self.emptied_ns) {
+            (true, None) if self.ledger.tree.started > 0 => {
+                self.emptied_ns = Some(at_ns);
+                self.shrink();
+            }
+            (true, _) => {}
+            (false, _) => self.emptied_ns = None,
+        }
+    }
+
+    /// Where workloads come and go quickly, most of them are only waiting out their aftermath.
+    fn shrink(&mut self) {
+        self.ledger.tree.shrink();
+        self.ledger.totals.devices.shrink_to_fit();
+        self.journal.iter_mut().for_each(Journal::shrink);
+    }
+
+    pub fn journal_bytes(&self) -> usize {
+        self.journal.as_ref().map_or(0, Journal::bytes)
+    }
+
+    fn rotate_journal_if_due(&mut self, now_ns: u64) {
+        if self.journal.as_ref().is_some_and(|journal| journal.is_due_to_rotate(now_ns)) {
+            self.rotate_journal(now_ns);
+        }
+    }
+
+    pub fn rotate_journal(&mut self, now_ns: u64) {
+        let Some(journal) = &mut self.journal else { return };
+        if self.failed_ns.is_some_and(|(first_ns, _)| journal.is_about_to_lose(first_ns)) {
+            self.rescued.get_or_insert_with(|| journal.excerpt(self.ledger.now_ns));
+        }
+        journal.rotate(now_ns);
     }
 
     /// Takes the readings of the devices that it uses.
@@ -144,18 +169,17 @@ impl Workload {
         let devices = &mut self.ledger.totals.devices;
         self.maxima.resize_with(devices.len(), Default::default);
         for (device, maxima) in devices.iter_mut().zip(&mut self.maxima) {
-            for (metric, maxima) in PER_DEVICE.into_iter().zip(maxima) {
+            for (metric, maxima) in Metric::NESTED.into_iter().zip(maxima) {
                 let bytes = device.scope.gauges[metric].take_recent(now_ns);
                 maxima.retain(|&(at_ns, earlier_bytes)| earlier_bytes > bytes && now_ns - at_ns < window_ns);
                 maxima.extend(Some((now_ns, bytes)).filter(|_| bytes > 0));
             }
         }
-        if self.failed_ns.is_some_and(|failed_ns| now_ns.saturating_sub(failed_ns) >= AFTERMATH_NS) {
-            self.review_failures(now_ns, keepsakes);
+        let settled_ns = now_ns.saturating_sub(AFTERMATH_NS);
+        if self.failed_ns.is_some_and(|(first_ns, _)| first_ns <= settled_ns) {
+            self.review_failures(settled_ns, keepsakes);
         }
-        if let Some(journal) = &mut self.journal {
-            journal.tick(now_ns);
-        }
+        self.rotate_journal_if_due(now_ns);
     }
 
     pub fn is_over(&self, now_ns: u64) -> bool {
@@ -179,22 +203,29 @@ impl Workload {
         // Not every process that opens a GPU library goes on to use a GPU.
         if self.journal.is_some() && (self.ledger.totals.tree.was_used() || !self.failures.is_empty()) {
             let mut report = Report::new(&self.ledger);
-            report.seconds = self.emptied_ns.map_or(report.seconds, |at_ns| {
-                crate::model::units::seconds(at_ns.saturating_sub(self.ledger.began_ns))
-            });
+            report.seconds = self.emptied_ns.map_or(report.seconds, |at_ns| self.seconds_at(at_ns));
             keepsakes.push(Keepsake::Summary(self.identity.clone(), Box::new(report)));
         }
     }
 
-    fn review_failures(&mut self, now_ns: u64, keepsakes: &mut Vec<Keepsake>) {
-        self.failed_ns = None;
-        let report = Report::new(&self.ledger);
+    fn seconds_at(&self, at_ns: u64) -> f64 {
+        seconds(at_ns.saturating_sub(self.ledger.began_ns))
+    }
+
+    /// Counts those up to `settled_ns`. The cause of a later one may yet change, and a count cannot.
+    fn review_failures(&mut self, settled_ns: u64, keepsakes: &mut Vec<Keepsake>) {
+        let later_ns = self.failed_ns.map(|(_, latest_ns)| latest_ns).filter(|&at_ns| at_ns > settled_ns);
+        self.failed_ns = later_ns.map(|at_ns| (at_ns, at_ns));
+        let (report, settled_seconds) = (Report::new(&self.ledger), self.seconds_at(settled_ns));
+        let refusals = report.failed_allocations.iter();
+        let mut refusals =
+            refusals.filter(|failed| failed.out_of_memory && failed.at_seconds <= settled_seconds);
         let mut counts = BTreeMap::<Cause, u64>::new();
-        for failed in report.failed_allocations.iter().filter(|failed| failed.out_of_memory) {
+        for failed in refusals.clone() {
             *counts.entry(failed.cause).or_default() += failed.count;
         }
         // Entries past the ledger's limit are gone, and are taken to be like the latest.
-        if let Some(latest) = report.failed_allocations.iter().rfind(|failed| failed.out_of_memory) {
+        if let Some(latest) = refusals.next_back() {
             *counts.entry(latest.cause).or_default() += report.coverage.omitted_failed_allocations;
         }
         let kills = report.oom_kills.len() as u64;
@@ -206,15 +237,13 @@ impl Workload {
             is_new |= count > *known;
             *known = count.max(*known);
         }
+        let rescued = self.rescued.take();
         if let Some(journal) = self.journal.as_ref().filter(|_| is_new)
-            && self.recorded_ns.is_none_or(|recorded_ns| now_ns - recorded_ns >= RECORDING_INTERVAL_NS)
+            && self.recorded_ns.is_none_or(|recorded_ns| settled_ns >= recorded_ns + RECORDING_INTERVAL_NS)
         {
-            self.recorded_ns = Some(now_ns);
-            let ended = Event { at_ns: self.ledger.now_ns, what: What::Ended { exit_code: None } };
-            keepsakes.push(Keepsake::Recording(
-                self.identity.clone(),
-                journal.events().into_iter().chain([ended]).collect(),
-            ));
+            self.recorded_ns = Some(settled_ns);
+            let excerpt = rescued.unwrap_or_else(|| journal.excerpt(self.ledger.now_ns));
+            keepsakes.push(Keepsake::Recording(self.identity.clone(), excerpt));
         }
     }
 }

@@ -96,7 +96,8 @@ impl Ledger {
     pub(super) fn refuse_tensor(&mut self, pid: Pid, thread: ThreadKey, refusal: TensorChange, at_ns: u64) {
         let mut outcome = None;
         self.with_torch(pid, |gpu, _, totals| {
-            outcome = Some(gpu.refuse_tensor(thread, refusal, at_ns, totals));
+            outcome = Some(gpu.refuse_tensor(thread, refusal, at_ns, totals))
+                .filter(|(device, _)| !totals.devices[*device].is_excluded);
             true
         });
         let Some((device, driver)) = outcome.filter(|_| self.totals.span.is_open()) else { return };

@@ -11,10 +11,6 @@ use super::{
 };
 use crate::model::{Pid, ThreadKey, event::RangeKind, figure::Metric};
 
-/// What is followed through each range and step.
-pub const FOLLOWED: [Metric; 4] =
-    [Metric::TorchAllocated, Metric::TorchReserved, Metric::GpuAllocations, Metric::GpuProcess];
-
 /// Later names share one entry. Jobs that number their ranges reach this.
 const MAX_NAMES: usize = 4096;
 const OTHER_NAMES: &str = "(other ranges)";
@@ -24,14 +20,15 @@ const MAX_DRAWN: usize = 16_384;
 /// The driver averages utilisation over as much as this, so a shorter range has none of its own.
 const UTILISATION_WINDOW_NS: u64 = 1_000_000_000;
 
-pub type Levels = [u64; FOLLOWED.len()];
-pub type Peaks = [Option<Peak>; FOLLOWED.len()];
+/// What is followed through each range and step.
+pub type Levels = [u64; Metric::NESTED.len()];
+pub type Peaks = [Option<Peak>; Metric::NESTED.len()];
 
 fn levels(gauges: &Gauges) -> Levels {
-    FOLLOWED.map(|metric| gauges[metric].bytes.unwrap_or(0))
+    Metric::NESTED.map(|metric| gauges[metric].bytes.unwrap_or(0))
 }
 
-pub fn offer_levels(peaks: &mut Peaks, levels: Levels, at_ns: u64) {
+fn offer_levels(peaks: &mut Peaks, levels: Levels, at_ns: u64) {
     peaks.iter_mut().zip(levels).for_each(|(peak, bytes)| Peak::new(bytes, at_ns).offer_to(peak));
 }
 
@@ -71,7 +68,7 @@ pub struct Phase {
     pub before: Levels,
     pub after: Levels,
     /// Summed over the ranges.
-    pub change: [i64; FOLLOWED.len()],
+    pub change: [i64; Metric::NESTED.len()],
     pub peaks: Peaks,
     pub utilisation_percent: Samples,
     pub device_bytes: Samples,
@@ -182,7 +179,7 @@ impl Phases {
         let is_nested =
             ranges.open.iter().any(|outer| (outer.phase, outer.thread) == (range.phase, range.thread));
         let (phase, took_ns) = (&mut self.named[range.phase], at_ns.saturating_sub(range.began_ns));
-        if !(self.span.holds(Some(at_ns)) && (self.span.holds(Some(range.began_ns)))) {
+        if !(self.span.holds(Some(at_ns)) && self.span.holds(Some(range.began_ns))) {
             return Some((range.phase, is_nested));
         }
         if phase.count == 0 {
@@ -239,7 +236,7 @@ impl Ledger {
         let (gauges, started_ns) = (&live.process.gauges, live.process.started_ns.max(self.began_ns));
         phases.processes.entry(pid).or_insert_with(|| Ranges {
             levels: levels(gauges),
-            step_peaks: FOLLOWED.map(|metric| gauges[metric].peak),
+            step_peaks: Metric::NESTED.map(|metric| gauges[metric].peak),
             step_began_ns: started_ns,
             ..Ranges::default()
         });

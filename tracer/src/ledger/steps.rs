@@ -6,7 +6,7 @@ use super::{
     phases::{Levels, Peaks},
     timeline::{Series, TREND_BUCKETS},
 };
-use crate::model::Pid;
+use crate::model::{Pid, figure::Metric};
 
 /// PyTorch wraps every optimizer's step in a range whose name starts so.
 const OPTIMIZER_STEP: &str = "Optimizer.step#";
@@ -27,14 +27,17 @@ pub struct Step {
 }
 
 impl Step {
-    /// The position in the followed metrics of the one that steps are judged by: tensors, or
-    /// without PyTorch the driver's allocations.
-    pub fn leading_metric(&self) -> usize {
-        if self.peaks[0].is_some_and(|peak| peak.bytes > 0) { 0 } else { 2 }
+    /// What steps are judged by: tensors, or without PyTorch the driver's allocations.
+    pub fn leading_metric(&self) -> Metric {
+        if self.peak_of(Metric::TorchAllocated) > 0 { Metric::TorchAllocated } else { Metric::GpuAllocations }
     }
 
     pub fn peak_bytes(&self) -> u64 {
-        self.peaks[self.leading_metric()].map_or(0, |peak| peak.bytes)
+        self.peak_of(self.leading_metric())
+    }
+
+    fn peak_of(&self, metric: Metric) -> u64 {
+        self.peaks[metric as usize].map_or(0, |peak| peak.bytes)
     }
 }
 
@@ -103,7 +106,7 @@ impl Steps {
             if self.count == 0 { peak_bytes } else { self.lowest_peak_bytes.min(peak_bytes) };
         self.sum_of_peaks_bytes += u128::from(peak_bytes);
         let floor = self.floor.get_or_insert_with(|| Series::new(0, TREND_BUCKETS));
-        floor.spike(after[step.leading_metric()], self.count * Self::FLOOR_NS_A_STEP);
+        floor.spike(after[step.leading_metric() as usize], self.count * Self::FLOOR_NS_A_STEP);
         self.count += 1;
         if self.first.len() < FIRST_KEPT {
             return self.first.push(step);

@@ -105,6 +105,12 @@ impl Tree {
         self.ended.push(process);
     }
 
+    /// Gives back the room that was kept for more processes.
+    pub fn shrink(&mut self) {
+        self.live.shrink_to_fit();
+        self.ended.shrink_to_fit();
+    }
+
     /// The process that has this pid, or else the last one that had it.
     pub fn latest(&mut self, pid: Pid) -> Option<&mut Process> {
         match self.live.get_mut(&pid) {

@@ -43,6 +43,14 @@ impl Metric {
         Self::HostUss,
     ];
 
+    /// The job's own GPU memory, from the inside out. Each holds those before it, and has the
+    /// same position here as in [`Self::ALL`].
+    pub const NESTED: [Self; 4] =
+        [Self::TorchAllocated, Self::TorchReserved, Self::GpuAllocations, Self::GpuProcess];
+
+    /// Those that can stand for all that a job took from a device, the most complete first.
+    pub const OUTERMOST_FIRST: [Self; 3] = [Self::GpuProcess, Self::GpuAllocations, Self::TorchReserved];
+
     pub fn name(self) -> &'static str {
         match self {
             Self::TorchAllocated => "torch_allocated",

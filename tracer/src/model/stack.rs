@@ -18,6 +18,17 @@ pub struct Frame {
     pub line: Option<u32>,
 }
 
+impl Frame {
+    /// Words that stand among frames, and are told from them by having no file.
+    pub fn label(text: &str) -> Self {
+        Self { function: text.to_owned(), file: String::new(), line: None }
+    }
+
+    pub fn file_name(&self) -> &str {
+        self.file.rsplit('/').next().unwrap_or_default()
+    }
+}
+
 #[derive(Clone, Debug, Default, Deserialize, Eq, Hash, PartialEq, Serialize)]
 pub struct Stack {
     /// Innermost first.

@@ -1,9 +1,6 @@
 //! Says what changed between two runs.
 
-use super::{
-    document::{Block, Column},
-    summary::section,
-};
+use super::document::{Block, Column, listing, section};
 use crate::{
     model::units::Unit,
     report::diff::{Change, Diff},
@@ -37,12 +34,7 @@ pub fn compose(diff: &Diff, names: [&str; 2], unit: Unit) -> Vec<Block> {
         section(heading, columns, rows.collect(), MOST_ROWS)
     };
     let mut blocks = vec![Block::Title(format!("from {} to {}", names[0], names[1]))];
-    if !diff.failures.is_empty() {
-        blocks.extend([
-            Block::Heading("Failed".to_owned()),
-            Block::List(diff.failures.iter().map(|failure| format!("{failure}.")).collect()),
-        ]);
-    }
+    blocks.extend(listing("Failed", diff.failures.iter().map(|failure| format!("{failure}."))));
     blocks.extend(table("Peaks", "Metric", &diff.metrics));
     blocks.extend(table("Phases whose peak changed", "Phase", &diff.phases));
     blocks.extend(table("Lines whose memory at the peak changed", "Where", &diff.lines));

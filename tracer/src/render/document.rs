@@ -35,3 +35,27 @@ impl Column {
         Self { title, is_numeric: true }
     }
 }
+
+/// Nothing at all if there are no rows.
+pub fn section(
+    heading: &str,
+    columns: Vec<Column>,
+    mut rows: Vec<Vec<String>>,
+    most_rows: usize,
+) -> Vec<Block> {
+    let heading = match rows.len() {
+        0 => return Vec::new(),
+        count if count > most_rows => {
+            format!("{heading} ({most_rows} of {count}; a .json output has them all)")
+        }
+        _ => heading.to_owned(),
+    };
+    rows.truncate(most_rows);
+    vec![Block::Heading(heading), Block::Table(Table { columns, rows })]
+}
+
+/// Nothing at all if there are no items.
+pub fn listing(heading: &str, items: impl IntoIterator<Item = String>) -> Vec<Block> {
+    let items = Vec::from_iter(items);
+    if items.is_empty() { Vec::new() } else { vec![Block::Heading(heading.to_owned()), Block::List(items)] }
+}

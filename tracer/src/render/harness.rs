@@ -31,7 +31,7 @@ pub fn optimum(report: &Report) -> Memory {
     };
     Memory {
         unit: "MB",
-        max_ram: megabytes(if report.tree.rss_misleads { Metric::HostPss } else { Metric::HostRss }),
+        max_ram: megabytes(report.tree.host_metric()),
         max_global_vram: megabytes(Metric::GpuDevice),
         max_process_vram: megabytes(Metric::GpuProcess),
         max_reserved: megabytes(Metric::TorchReserved),

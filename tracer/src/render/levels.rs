@@ -1,8 +1,8 @@
-//! Reads the timeline interval by interval, telling a level of zero from no reading.
+//! Reads the timeline at the resolution that a format wants, telling a level of zero from no reading.
 
 use crate::{
     model::figure::Metric,
-    report::schema::{Report, Timeline},
+    report::schema::{Report, Sample, Timeline},
 };
 
 impl Timeline {
@@ -13,6 +13,32 @@ impl Timeline {
     /// When an interval begins.
     pub(super) fn seconds_at(&self, interval: usize) -> f64 {
         self.start_seconds + self.interval_seconds * interval as f64
+    }
+
+    /// With intervals merged until there are at most `most`.
+    pub(super) fn thinned(&self, most: usize) -> Self {
+        let factor = self.intervals().div_ceil(most).max(1);
+        let thin = |values: &Vec<u64>| {
+            values.chunks(factor).filter_map(|chunk| chunk.iter().max().copied()).collect()
+        };
+        let mut ranges = self.ranges.clone();
+        ranges.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
+        ranges.truncate(most);
+        ranges.sort_by(|a, b| a.at_seconds.total_cmp(&b.at_seconds));
+        let highest = |a: Sample, b: Sample| Sample {
+            at_seconds: a.at_seconds,
+            used_bytes: a.used_bytes.max(b.used_bytes),
+            utilisation_percent: a.utilisation_percent.max(b.utilisation_percent),
+        };
+        let samples = self.samples.chunks(self.samples.len().div_ceil(most).max(1));
+        Self {
+            ranges,
+            samples: samples.filter_map(|chunk| chunk.iter().copied().reduce(highest)).collect(),
+            start_seconds: self.start_seconds,
+            interval_seconds: self.interval_seconds * factor as f64,
+            bytes: self.bytes.iter().map(|(&metric, values)| (metric, thin(values))).collect(),
+            utilisation_percent: thin(&self.utilisation_percent),
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 mod csv;
 mod diff;
 mod document;
+mod escape;
 mod estimate;
 mod folded;
 mod harness;
@@ -27,7 +28,7 @@ use crate::{
     model::units::Unit,
     report::{diff::Diff, schema::Report},
 };
-pub use text::printable;
+pub use escape::printable;
 
 /// Enough to see the shape of a run, without burying the rest of the report.
 const JSON_TIMELINE_POINTS: usize = 128;
@@ -137,7 +138,7 @@ fn json(data: &impl Serialize) -> Vec<u8> {
     let mut json = String::new();
     // JSON itself escapes only the first 32 of the characters that a terminal obeys.
     for character in serde_json::to_string_pretty(data).expect("there are only string keys").chars() {
-        if character != '\n' && text::is_unsafe(character) {
+        if character != '\n' && escape::is_unsafe(character) {
             json += &format!("\\u{:04x}", u32::from(character));
         } else {
             json.push(character);

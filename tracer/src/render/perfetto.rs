@@ -94,8 +94,7 @@ pub fn render(report: &Report) -> Vec<u8> {
 fn slices(report: &Report) -> BTreeMap<Pid, BTreeMap<String, Vec<Slice>>> {
     let mut slices = BTreeMap::<Pid, BTreeMap<String, Vec<Slice>>>::new();
     let ranges = &report.timeline.ranges;
-    let marked = report.phases.iter().fold(0, |sum: u64, phase| sum.saturating_add(phase.count));
-    let remark = if marked > ranges.len() as u64 { " (the longest ranges only)" } else { "" };
+    let remark = if report.range_count() > ranges.len() as u64 { " (the longest ranges only)" } else { "" };
     let mut threads = BTreeMap::new();
     for range in ranges {
         let Some(phase) = report.phases.get(range.phase) else { continue };
@@ -106,8 +105,7 @@ fn slices(report: &Report) -> BTreeMap<Pid, BTreeMap<String, Vec<Slice>>> {
         let slice = Slice { name: phase.name.clone(), began_ns, ended_ns };
         slices.entry(range.pid).or_default().entry(track).or_default().push(slice);
     }
-    // With several parts the steps are one part's, on that part's own clock.
-    for step in report.steps.iter().filter(|_| report.parts.is_empty()) {
+    for step in &report.steps {
         let ended_ns = nanoseconds(step.at_seconds);
         let began_ns = ended_ns.saturating_sub(nanoseconds(step.seconds));
         let slice = Slice { name: format!("step {}", step.index), began_ns, ended_ns };

@@ -6,7 +6,7 @@ use crate::{
         figure::{Metric, Quality},
         stack::Frame,
     },
-    report::schema::{Holder, Report},
+    report::schema::Report,
 };
 
 pub struct Profile {
@@ -22,13 +22,9 @@ impl Profile {
     pub fn of(report: &Report) -> Self {
         let mut profile = holders(report).or_else(|| make_up(report)).unwrap_or_else(|| processes(report));
         profile.stacks.retain(|(_, bytes)| *bytes > 0);
-        profile.stacks.iter_mut().for_each(|(frames, _)| frames.insert(0, label(&profile.root)));
+        profile.stacks.iter_mut().for_each(|(frames, _)| frames.insert(0, Frame::label(&profile.root)));
         profile
     }
-}
-
-fn label(text: &str) -> Frame {
-    Frame { function: text.to_owned(), file: String::new(), line: None }
 }
 
 fn holders(report: &Report) -> Option<Profile> {
@@ -37,22 +33,8 @@ fn holders(report: &Report) -> Option<Profile> {
     Some(Profile {
         root: format!("{}{whose} at its peak ({})", peak.metric.name(), peak.figure.quality.name()),
         at_seconds: peak.figure.at_seconds,
-        stacks: report.holders.iter().map(|holder| (frames(holder), holder.bytes)).collect(),
+        stacks: report.holders.iter().map(|holder| (holder.path(), holder.bytes)).collect(),
     })
-}
-
-/// Outermost first. One with no file is a label, such as for a gap.
-pub fn frames(holder: &Holder) -> Vec<Frame> {
-    let outermost_first = |stack: &[Frame], is_cut: bool| {
-        let gap = (is_cut && !stack.is_empty()).then(|| label("(outer frames not kept)"));
-        gap.into_iter().chain(stack.iter().rev().cloned()).collect::<Vec<_>>()
-    };
-    let mut frames = outermost_first(&holder.stack, holder.stack_is_cut);
-    if frames.is_empty() {
-        frames.push(label(&Holder { native_stack: Vec::new(), ..holder.clone() }.label()));
-    }
-    frames.extend(outermost_first(&holder.native_stack, holder.native_stack_is_cut));
-    frames
 }
 
 fn make_up(report: &Report) -> Option<Profile> {
@@ -61,22 +43,21 @@ fn make_up(report: &Report) -> Option<Profile> {
     Some(Profile {
         root: format!("GPU memory nearest its peak ({})", make_up.quality.name()),
         at_seconds: Some(make_up.at_seconds),
-        stacks: parts.filter_map(|(bytes, name)| Some((vec![label(name)], bytes?))).collect(),
+        stacks: parts.filter_map(|(bytes, name)| Some((vec![Frame::label(name)], bytes?))).collect(),
     })
 }
 
 fn processes(report: &Report) -> Profile {
     let is_used = |metric: &Metric| report.tree.peak[metric].bytes > Some(0);
-    let outermost_first = [Metric::GpuProcess, Metric::GpuAllocations, Metric::TorchReserved];
-    let metric = outermost_first.into_iter().find(is_used).unwrap_or(Metric::HostRss);
+    let metric = Metric::OUTERMOST_FIRST.into_iter().find(is_used).unwrap_or(Metric::HostRss);
     let mut quality = if report.coverage.omitted_processes > 0 { Quality::Partial } else { Quality::Exact };
     let mut stacks = Vec::new();
     for process in &report.processes {
         let figure = &process.peak[&metric];
         quality = quality.max(figure.quality.min(Quality::Partial));
         let part = process.part.and_then(|part| report.parts.get(part));
-        let part = part.map(|part| label(&format!("{} ({})", part.file, part.host)));
-        let name = label(&format!("{} (pid {})", process_name(process), process.pid));
+        let part = part.map(|part| Frame::label(&format!("{} ({})", part.file, part.host)));
+        let name = Frame::label(&format!("{} (pid {})", process_name(process), process.pid));
         stacks.extend(figure.bytes.map(|bytes| (part.into_iter().chain([name]).collect(), bytes)));
     }
     let root = format!("sum of each process's own peak of {} ({})", metric.name(), quality.name());

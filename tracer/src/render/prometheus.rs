@@ -6,7 +6,7 @@ use std::{
 };
 
 use crate::{
-    fleet::snapshot::{Level, PER_DEVICE, Snapshot, WorkloadView},
+    fleet::snapshot::{Level, Snapshot, WorkloadView},
     model::{
         figure::Metric,
         host::{DeviceMemory, Source},
@@ -107,7 +107,7 @@ fn workloads(page: &mut Page, snapshot: &Snapshot) {
         ("_window_max", "at its highest within the sliding window", |level| level.recent_bytes),
     ];
     for (metric, (suffix, when, read)) in
-        PER_DEVICE.into_iter().flat_map(|metric| forms.map(|form| (metric, form)))
+        Metric::NESTED.into_iter().flat_map(|metric| forms.map(|form| (metric, form)))
     {
         let series = gpus.iter().filter_map(|(labels, gpu)| Some((labels, read(gpu.levels.get(&metric)?))));
         page.family(
@@ -137,10 +137,7 @@ fn workloads(page: &mut Page, snapshot: &Snapshot) {
         );
     }
     // Only probes see failures and kills, and without them zero would be a guess.
-    let seen_by = |source| {
-        let is_working = snapshot.sources.get(&source).is_some_and(|state| state.is_working);
-        labelled.iter().filter(move |_| is_working)
-    };
+    let seen_by = |source| labelled.iter().filter(move |_| snapshot.has(source));
     // Every cause starts at zero, or `increase` would miss a workload's first failure.
     let failures = seen_by(Source::AllocatorProbes).flat_map(|(labels, workload)| {
         Cause::ALL.map(|cause| {

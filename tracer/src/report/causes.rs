@@ -69,7 +69,7 @@ fn held(entry: &FailureEntry, usable_bytes: Option<u64>) -> Held {
     let used_bytes = own_bytes + other_processes.iter().map(|other| other.bytes).sum::<u64>();
     Held {
         tensors_bytes: has_torch.then_some(usage.tensors_bytes as u64),
-        cache_bytes: has_torch.then_some((usage.reserved_bytes - usage.tensors_bytes) as u64),
+        cache_bytes: has_torch.then_some((usage.reserved_bytes - usage.tensors_bytes).max(0) as u64),
         other_libraries_bytes: is_apart.then_some((usage.footprint_bytes - usage.reserved_bytes) as u64),
         context_and_rest_bytes: is_charged.then_some(own_bytes - explained_bytes),
         other_processes,

@@ -4,7 +4,10 @@ use std::{cmp::Reverse, collections::BTreeMap, str::FromStr};
 
 use serde::Serialize;
 
-use super::schema::{Peaks, Report, own_frame};
+use super::{
+    frames::own_frame,
+    schema::{Peaks, Report},
+};
 use crate::model::figure::{Metric, Quality};
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -157,9 +160,8 @@ fn lines(old: &Report, new: &Report) -> Vec<Change> {
     for (side, report) in [old, new].into_iter().enumerate() {
         for holder in &report.holders {
             let (frame, label) = (own_frame(&holder.stack), holder.label());
-            let function = frame.map_or(label.clone(), |frame| {
-                format!("{} {}", frame.file.rsplit('/').next().unwrap_or_default(), frame.function)
-            });
+            let function =
+                frame.map_or(label.clone(), |frame| format!("{} {}", frame.file_name(), frame.function));
             let held_bytes = &mut functions.entry(function).or_default()[side]
                 .entry(frame.and_then(|frame| frame.line))
                 .or_insert((label, 0))

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::schema::{Device, Part, Peaks, Report};
+use super::schema::{self, Coverage, Device, Part, Peaks, Process, Report, shows_gpu_use};
 use crate::{
     ledger::{
         Ledger,
@@ -104,6 +104,7 @@ impl Sums {
     pub fn merge(&self, mut parts: Vec<(String, Report, f64)>) -> Report {
         let leading =
             parts.iter().map(|part| part.1.leading_metric()).min().unwrap_or(Metric::GpuAllocations);
+        parts.iter_mut().for_each(|(_, report, offset_seconds)| report.delay(*offset_seconds));
         // Every host has a GPU 0.
         if parts.iter().any(|part| part.1.host.name != parts[0].1.host.name) {
             for (_, Report { devices, host, .. }, _) in &mut parts {
@@ -124,8 +125,7 @@ impl Sums {
         merged.tree.peak = self.total(&None, &reports().map(|report| &report.tree.peak).collect::<Vec<_>>());
         merged.tree.last = sum_levels(reports().map(|report| &report.tree.last));
         merged.devices = self.merge_devices(reports().flat_map(|report| &report.devices));
-        let cards: Vec<_> =
-            merged.devices.iter().filter(|device| super::schema::shows_gpu_use(&device.peak)).collect();
+        let cards: Vec<_> = merged.devices.iter().filter(|device| shows_gpu_use(&device.peak)).collect();
         merged
             .tree
             .last
@@ -136,11 +136,16 @@ impl Sums {
             .collect();
         merged.tree.peak.extend(self.total(&None, &card_peaks.iter().collect::<Vec<_>>()));
         (merged.tree.pid, merged.tree.make_up, merged.cgroup) = (None, None, None);
-        merged.seconds = parts.iter().map(|(_, report, offset)| report.seconds + offset).fold(0.0, f64::max);
+        merged.seconds = reports().map(|report| report.seconds).fold(0.0, f64::max);
         merged.exit_code = reports().filter_map(|report| report.exit_code).max();
         merged.cut_short = reports().any(|report| report.cut_short);
-        merged.coverage.lost_events =
-            reports().fold(0, |sum: u64, report| sum.saturating_add(report.coverage.lost_events));
+        merged.tree.rss_misleads = reports().any(|report| report.tree.rss_misleads);
+        let sum = |count: fn(&Coverage) -> u64| {
+            reports().map(|report| count(&report.coverage)).fold(0, u64::saturating_add)
+        };
+        merged.coverage.lost_events = sum(|coverage| coverage.lost_events);
+        merged.coverage.omitted_processes = sum(|coverage| coverage.omitted_processes);
+        merged.coverage.omitted_failed_allocations = sum(|coverage| coverage.omitted_failed_allocations);
         merged.timeline = super::phases::timeline(
             &self.timeline,
             (self.began_unix_ns, self.now_unix_ns),
@@ -160,14 +165,9 @@ impl Sums {
                 }
             }
             merged.processes.extend(
-                report
-                    .processes
-                    .drain(..)
-                    .map(|process| super::schema::Process { part: Some(position), ..process }),
+                report.processes.drain(..).map(|process| Process { part: Some(position), ..process }),
             );
-            merged.failed_allocations.extend(report.failed_allocations.drain(..).map(|failed| {
-                super::schema::FailedAllocation { at_seconds: failed.at_seconds + *offset_seconds, ..failed }
-            }));
+            merged.failed_allocations.append(&mut report.failed_allocations);
             merged.oom_kills.append(&mut report.oom_kills);
             merged.parts.push(Part {
                 file: file.clone(),
@@ -180,6 +180,7 @@ impl Sums {
                 peak: report.tree.peak.clone(),
             });
         }
+        merged.failed_allocations.sort_by(|a, b| a.at_seconds.total_cmp(&b.at_seconds));
         merged
     }
 
@@ -193,7 +194,7 @@ impl Sums {
         }
         let merge = |all: Vec<&Device>| {
             let mut users: Vec<_> =
-                all.iter().copied().filter(|device| super::schema::shows_gpu_use(&device.peak)).collect();
+                all.iter().copied().filter(|device| shows_gpu_use(&device.peak)).collect();
             users.sort_by_key(|device| std::cmp::Reverse(device.peak[&Metric::GpuDevice].bytes));
             let mut merged = (*users.first().unwrap_or(&all[0])).clone();
             if users.len() > 1 {
@@ -257,8 +258,8 @@ impl Sums {
     }
 }
 
-fn sum_levels<'a>(parts: impl Iterator<Item = &'a super::schema::Levels>) -> super::schema::Levels {
-    let mut sums = super::schema::Levels::new();
+fn sum_levels<'a>(parts: impl Iterator<Item = &'a schema::Levels>) -> schema::Levels {
+    let mut sums = schema::Levels::new();
     for (&metric, &bytes) in parts.flatten() {
         let sum = sums.entry(metric).or_insert(Some(0));
         *sum = sum.zip(bytes).map(|(sum, bytes)| sum.saturating_add(bytes));

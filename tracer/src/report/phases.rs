@@ -8,8 +8,10 @@ use super::{
 };
 use crate::{
     ledger::{
+        Ledger,
         devices::Totals,
-        phases::{self, FOLLOWED},
+        gauge::Peak,
+        phases, samples,
         steps::{self, Steps},
         timeline::{self, Track},
     },
@@ -26,8 +28,8 @@ pub struct Ranges<'a> {
 }
 
 impl Ranges<'_> {
-    fn known<T: Copy>(&self, values: [T; FOLLOWED.len()]) -> BTreeMap<Metric, T> {
-        FOLLOWED
+    fn known<T: Copy>(&self, values: [T; Metric::NESTED.len()]) -> BTreeMap<Metric, T> {
+        Metric::NESTED
             .into_iter()
             .zip(values)
             .filter(|(metric, _)| self.tree_peaks[metric].bytes.is_some())
@@ -35,7 +37,7 @@ impl Ranges<'_> {
     }
 
     fn peaks(&self, peaks: phases::Peaks) -> Peaks {
-        let figure = |(metric, peak): (Metric, Option<crate::ledger::gauge::Peak>)| {
+        let figure = |(metric, peak): (Metric, Option<Peak>)| {
             let whole = &self.tree_peaks[&metric];
             // PyTorch's own peaks make the tree's exact without a probe on each tensor, but not a range's.
             let is_polled = metric <= Metric::TorchReserved && !self.figures.0.has_traced_tensors;
@@ -51,7 +53,7 @@ impl Ranges<'_> {
             };
             (metric, figure)
         };
-        FOLLOWED.into_iter().zip(peaks).map(figure).collect()
+        Metric::NESTED.into_iter().zip(peaks).map(figure).collect()
     }
 
     pub fn phase(&self, phase: &phases::Phase) -> Phase {
@@ -94,7 +96,7 @@ pub fn step_summary(steps: &Steps) -> Option<StepSummary> {
     let settled = steps.listed().nth(1).unwrap_or(last);
     Some(StepSummary {
         cut_on: steps.cut_on.clone()?,
-        metric: FOLLOWED[highest.leading_metric()],
+        metric: highest.leading_metric(),
         count: steps.count,
         peak_bytes: highest.peak_bytes(),
         peak_step: highest.index,
@@ -126,7 +128,7 @@ pub fn timeline(
 }
 
 /// Says so if steps were to be cut at a range that never came.
-pub fn missing_steps(ledger: &crate::ledger::Ledger) -> Option<String> {
+pub fn missing_steps(ledger: &Ledger) -> Option<String> {
     let name = ledger.run.as_ref()?.detail.step_on.as_ref().filter(|_| ledger.phases.steps.count == 0)?;
     Some(format!(
         "no range named \"{name}\" ended, so there are no steps; --step-on takes a name from the table of phases"
@@ -162,7 +164,7 @@ pub fn samples(totals: &Totals, figures: &Figures<'_>) -> Vec<Sample> {
         .filter(|(samples, device)| !samples.kept.is_empty() && !device.is_excluded);
     let most_used =
         sampled.rev().max_by_key(|(_, device)| device.scope.gauges[Metric::GpuProcess].peak_bytes());
-    let describe = |sample: &crate::ledger::samples::Sample| Sample {
+    let describe = |sample: &samples::Sample| Sample {
         at_seconds: figures.seconds(sample.at_ns),
         used_bytes: sample.used_bytes,
         utilisation_percent: sample.utilisation_percent,

@@ -8,6 +8,7 @@ use ratatui::{
 };
 
 use super::state::Parts;
+use crate::render::spark;
 
 pub const PART_NAMES: [&str; 3] = ["tensors", "cache", "rest"];
 const SHADES: [(&str, Color); 3] = [("█", Color::Cyan), ("▒", Color::Yellow), ("░", Color::Magenta)];
@@ -42,14 +43,11 @@ pub fn stacked(
     Line::from(spans)
 }
 
-/// The latest values, against `top`, or their own highest if that is more.
-pub fn sparkline(history: Option<&VecDeque<u64>>, top: u64, width: usize) -> String {
+/// The latest values, against `full_scale`, or their own highest if that is more.
+pub fn sparkline(history: Option<&VecDeque<u64>>, full_scale: u64, width: usize) -> String {
     let shown: Vec<u64> = history.into_iter().flatten().rev().take(width).copied().collect();
-    let top = shown.iter().copied().fold(top, u64::max);
-    format!(
-        "{:>width$}",
-        shown.into_iter().rev().map(|value| crate::render::spark(value, top)).collect::<String>()
-    )
+    let full_scale = shown.iter().copied().fold(full_scale, u64::max);
+    format!("{:>width$}", shown.into_iter().rev().map(|value| spark(value, full_scale)).collect::<String>())
 }
 
 #[cfg(test)]

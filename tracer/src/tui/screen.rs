@@ -1,19 +1,17 @@
 //! Lays out the live view. It fits 80 columns, and gives any more to names and bars.
 
-use std::cmp::Reverse;
-
 use ratatui::{
     Frame,
     layout::{Constraint, Layout, Rect},
     style::Modifier,
     text::{Line, Span},
-    widgets::{Cell, Paragraph, TableState, Wrap},
+    widgets::{Cell, Paragraph, Table, TableState, Wrap},
 };
 
 use super::{
     bar::{PART_NAMES, shade, sparkline, stacked},
     columns::{Columns, Width, number, text},
-    state::{Order, Parts, Top, highest_peak, parts, peak},
+    state::{Order, Parts, Top, highest_peak, parts, peak, processes},
 };
 use crate::{
     fleet::snapshot::{DeviceView, Level, WorkloadView},
@@ -61,8 +59,7 @@ pub fn draw(frame: &mut Frame<'_>, top: &Top) {
         Constraint::Length(1),
     ])
     .areas(area);
-    draw_devices(frame, devices, top);
-    draw_overflow(frame, gap, top.snapshot.devices.len(), devices, "GPUs");
+    draw_devices(frame, devices, gap, top);
     let rows = top.rows();
     match rows.get(top.selected_row()) {
         Some(workload) if top.is_open => draw_processes(frame, body, top, workload),
@@ -75,7 +72,7 @@ pub fn draw(frame: &mut Frame<'_>, top: &Top) {
 }
 
 fn is_sampled_only(top: &Top) -> bool {
-    !top.snapshot.sources.get(&Source::ProcessProbes).is_some_and(|state| state.has_worked)
+    !top.snapshot.has(Source::ProcessProbes)
 }
 
 fn notice(top: &Top) -> Option<String> {
@@ -99,7 +96,7 @@ fn footer(top: &Top, width: u16) -> Line<'static> {
     let filter =
         if top.filter.is_empty() { "filter".to_owned() } else { format!("\"{}\"", printable(&top.filter)) };
     let keys = if top.is_open {
-        "Esc back  ↑↓ next  q quit".to_owned()
+        "Esc back  ↑↓ scroll  q quit".to_owned()
     } else {
         format!("Enter open  s sort  / {filter}  q quit")
     };
@@ -107,7 +104,8 @@ fn footer(top: &Top, width: u16) -> Line<'static> {
     if whole.width() <= width.into() { whole } else { keys.into() }
 }
 
-fn draw_devices(frame: &mut Frame<'_>, area: Rect, top: &Top) {
+/// `below` says which of them are shown, if not all fit.
+fn draw_devices(frame: &mut Frame<'_>, area: Rect, below: Rect, top: &Top) {
     let snapshot = &top.snapshot;
     if snapshot.devices.is_empty() {
         return frame.render_widget("No GPU was found; `gputrace doctor` says why.", area);
@@ -137,7 +135,13 @@ fn draw_devices(frame: &mut Frame<'_>, area: Rect, top: &Top) {
     };
     let [gpu, used, capacity, busy, lately] = ["GPU", "Used", "Capacity", "Busy", "Lately"].map(number);
     let header = [gpu, text("Model"), text("Memory"), used, capacity, busy, lately];
-    frame.render_widget(columns.table(header, snapshot.devices.iter().map(row)), area);
+    let (count, room) = (snapshot.devices.len(), usize::from(area.height - 1));
+    let first = top.device_turns % count.div_ceil(room) * room;
+    frame.render_widget(columns.table(header, snapshot.devices.iter().skip(first).map(row)), area);
+    if count > room {
+        let last = count.min(first + room);
+        frame.render_widget(format!("GPUs {}-{last} of {count}; Tab for more", first + 1), below);
+    }
 }
 
 fn capacity_bytes(top: &Top, uuid: Option<&String>) -> u64 {
@@ -171,6 +175,7 @@ fn draw_workloads(frame: &mut Frame<'_>, area: Rect, top: &Top, rows: &[&Workloa
             .map(|(applies, word)| if applies { word } else { "" })
             .concat();
         let capacity = workload.gpus.iter().map(|gpu| capacity_bytes(top, gpu.uuid.as_ref())).sum();
+        let is_known = workload.gpus.iter().any(|gpu| !gpu.levels.is_empty());
         let peak = peak(workload);
         let marked_bytes = peak.filter(|_| workload.gpus.len() == 1).map_or(0, |level| level.peak_bytes);
         [
@@ -178,16 +183,14 @@ fn draw_workloads(frame: &mut Frame<'_>, area: Rect, top: &Top, rows: &[&Workloa
             text(workload.identity.user.as_deref().unwrap_or("-")),
             number(gpus),
             stacked(parts(workload), marked_bytes, capacity, bar_width, top.has_colour).into(),
-            size(top, Some(parts(workload).total())),
+            size(top, is_known.then(|| parts(workload).total())),
             peak_cell(top, peak, workload.is_partial),
             size(top, workload.host_rss.map(|level| level.bytes)),
             sparkline(top.memory.get(&workload.identity.label()), capacity, spark_width).into(),
         ]
     };
     let title = |title: &str, order| format!("{title}{}", if top.order == order { "▾" } else { "" });
-    let is_scrolled = rows.len() >= area.height.into();
-    let place =
-        if is_scrolled { format!(" {}/{}", top.selected_row() + 1, rows.len()) } else { String::new() };
+    let place = place(top.selected_row(), rows.len(), area);
     let header = [
         text(&(title("Workload", Order::Name) + &place)),
         text("User"),
@@ -198,9 +201,7 @@ fn draw_workloads(frame: &mut Frame<'_>, area: Rect, top: &Top, rows: &[&Workloa
         number(title("Host", Order::Host)),
         number("Lately"),
     ];
-    let table =
-        columns.table(header, rows.iter().map(row)).highlight_symbol(">").row_highlight_style(Modifier::BOLD);
-    frame.render_stateful_widget(table, area, &mut TableState::new().with_selected(top.selected_row()));
+    draw_list(frame, area, columns.table(header, rows.iter().map(row)), top.selected_row());
 }
 
 fn draw_processes(frame: &mut Frame<'_>, area: Rect, top: &Top, workload: &WorkloadView) {
@@ -212,12 +213,12 @@ fn draw_processes(frame: &mut Frame<'_>, area: Rect, top: &Top, workload: &Workl
     facts.extend((workload.oom_kills > 0).then(|| format!("{} killed for host memory", workload.oom_kills)));
     facts.extend(workload.is_partial.then(|| "not seen whole, so peaks may be too low".to_owned()));
     facts.extend(workload.is_finished.then(|| "finished".to_owned()));
-    let [heading, list, rest_line] =
-        Layout::vertical([Constraint::Length(2), Constraint::Fill(1), Constraint::Length(1)]).areas(area);
+    // The smallest window has room for one line of facts, the titles and one process.
+    let fact_lines = area.height.saturating_sub(2).min(2);
+    let [heading, list] = Layout::vertical([Constraint::Length(fact_lines), Constraint::Fill(1)]).areas(area);
     frame.render_widget(Paragraph::new(printable(&facts.join(", "))).wrap(Wrap { trim: true }), heading);
 
-    let mut processes: Vec<_> = workload.processes.iter().collect();
-    processes.sort_by_key(|process| Reverse(Parts::of(&process.levels).total()));
+    let processes = processes(workload);
     let rows = processes.iter().map(|process| {
         let Parts([tensors, cache, rest]) = Parts::of(&process.levels);
         let has_torch = process.levels.contains_key(&Metric::TorchAllocated);
@@ -235,15 +236,19 @@ fn draw_processes(frame: &mut Frame<'_>, area: Rect, top: &Top, workload: &Workl
         ["Pid", "Tensors", "Cache", "Rest", "Peak", "Host"].map(number);
     let (plain, signed) = (size_width(top, 0), size_width(top, 1));
     let widths = [Width::Fixed(7), Width::Name, plain, plain, plain, signed, plain];
-    let columns = Columns::fit(list.width, widths, &[6, 4, 3, 2, 1]);
-    frame.render_widget(columns.table([pid, text("Process"), tensors, cache, rest, peak, host], rows), list);
-    draw_overflow(frame, rest_line, processes.len(), list, "Processes");
+    let columns = Columns::fit(list.width - 1, widths, &[6, 4, 3, 2, 1]);
+    let selected = top.selected_process(&processes);
+    let name = text(&format!("Process{}", place(selected, processes.len(), list)));
+    draw_list(frame, list, columns.table([pid, name, tensors, cache, rest, peak, host], rows), selected);
 }
 
-/// Says how many rows a table in `shown` had no room for.
-fn draw_overflow(frame: &mut Frame<'_>, line: Rect, rows: usize, shown: Rect, what: &str) {
-    let hidden = (rows + 1).saturating_sub(shown.height.into());
-    if hidden > 0 {
-        frame.render_widget(format!("{what} not shown: {hidden}"), line);
-    }
+/// Where the selection is, for the title of a list that is too long for `area`.
+fn place(selected: usize, rows: usize, area: Rect) -> String {
+    if rows >= area.height.into() { format!(" {}/{rows}", selected + 1) } else { String::new() }
+}
+
+/// Scrolls to the selected row, whose mark takes one column.
+fn draw_list(frame: &mut Frame<'_>, area: Rect, table: Table<'_>, selected: usize) {
+    let table = table.highlight_symbol(">").row_highlight_style(Modifier::BOLD);
+    frame.render_stateful_widget(table, area, &mut TableState::new().with_selected(selected));
 }

@@ -9,8 +9,9 @@ use std::{
 use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 
 use crate::{
-    fleet::snapshot::{Level, Snapshot, WorkloadView},
+    fleet::snapshot::{Level, ProcessView, Snapshot, WorkloadView},
     model::{
+        Pid,
         figure::Metric,
         units::Unit,
         workload::{Identity, Kind},
@@ -73,6 +74,13 @@ pub fn peak(workload: &WorkloadView) -> Option<&Level> {
     workload.gpus.iter().filter_map(|gpu| highest_peak(&gpu.levels)).max_by_key(|level| level.peak_bytes)
 }
 
+/// Those that hold most first.
+pub fn processes(workload: &WorkloadView) -> Vec<&ProcessView> {
+    let mut processes: Vec<_> = workload.processes.iter().collect();
+    processes.sort_by_key(|process| Reverse(Parts::of(&process.levels).total()));
+    processes
+}
+
 #[derive(Debug, Eq, PartialEq)]
 pub enum Outcome {
     GoOn,
@@ -91,6 +99,9 @@ pub struct Top {
     selected: Option<Arc<Identity>>,
     /// The selected workload's processes are shown.
     pub is_open: bool,
+    selected_pid: Option<Pid>,
+    /// How often the list of GPUs has been turned. Only the screen knows how many pages it has.
+    pub device_turns: usize,
     /// Recent utilisation by device UUID, and recent memory by workload.
     pub busy: BTreeMap<String, VecDeque<u64>>,
     pub memory: BTreeMap<String, VecDeque<u64>>,
@@ -176,6 +187,10 @@ impl Top {
         self.rows().iter().position(|row| Some(&row.identity) == self.selected.as_ref()).unwrap_or(0)
     }
 
+    pub fn selected_process(&self, processes: &[&ProcessView]) -> usize {
+        processes.iter().position(|process| Some(process.pid) == self.selected_pid).unwrap_or(0)
+    }
+
     pub fn press(&mut self, key: KeyEvent) -> Outcome {
         match key.code {
             KeyCode::Char('c') if key.modifiers.contains(KeyModifiers::CONTROL) => return Outcome::Quit,
@@ -187,12 +202,13 @@ impl Top {
             KeyCode::Esc => (self.filter, self.is_typing_filter) = Default::default(),
             KeyCode::Enter | KeyCode::Right => {
                 self.step(0);
-                self.is_open = self.selected.is_some();
+                (self.is_open, self.selected_pid) = (self.selected.is_some(), None);
             }
             KeyCode::Up | KeyCode::Char('k') => self.step(-1),
             KeyCode::Down | KeyCode::Char('j') => self.step(1),
             KeyCode::PageUp => self.step(-10),
             KeyCode::PageDown => self.step(10),
+            KeyCode::Tab => self.device_turns += 1,
             KeyCode::Char('/') => (self.is_typing_filter, self.is_open) = (true, false),
             KeyCode::Char('s') => {
                 self.order = match self.order {
@@ -207,9 +223,17 @@ impl Top {
         Outcome::GoOn
     }
 
+    /// Moves the selection, among the open workload's processes or else among the workloads.
     fn step(&mut self, by: isize) {
-        let rows = self.rows();
-        let position = self.selected_row().saturating_add_signed(by).min(rows.len().saturating_sub(1));
-        self.selected = rows.get(position).map(|row| row.identity.clone());
+        let moved =
+            |position: usize, count: usize| position.saturating_add_signed(by).min(count.saturating_sub(1));
+        let (rows, row) = (self.rows(), self.selected_row());
+        if let Some(workload) = rows.get(row).filter(|_| self.is_open) {
+            let processes = processes(workload);
+            let position = moved(self.selected_process(&processes), processes.len());
+            self.selected_pid = processes.get(position).map(|process| process.pid);
+        } else {
+            self.selected = rows.get(moved(row, rows.len())).map(|row| row.identity.clone());
+        }
     }
 }

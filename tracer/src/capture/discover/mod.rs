@@ -168,6 +168,10 @@ impl Discovery {
         self.probed_files.values().filter(|file| file.probed.is_ok()).count()
     }
 
+    pub fn has_unprobed_file(&self) -> bool {
+        self.probed_files.values().any(|file| file.probed.is_err())
+    }
+
     /// Removes the probes from files that no process has mapped since `before_ns`. A process that
     /// only inherited a mapping is not known as a mapper, so `members` are looked at too.
     pub fn remove_unused(&mut self, before_ns: u64, members: &[Pid]) {

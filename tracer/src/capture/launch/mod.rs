@@ -13,6 +13,6 @@ mod witness;
 
 pub use error::LaunchError;
 pub use invoker::Invoker;
-pub use job::{HeldJob, Job};
+pub use job::HeldJob;
 
 pub(crate) use account::Account;

@@ -6,8 +6,8 @@ use super::markup::{blocks, escape, table, tag};
 use crate::{
     model::figure::Metric,
     render::{
-        document::{Column, Table},
-        summary::{Summary, named_parts, process_name, process_weight, section, time},
+        document::{Column, Table, section},
+        summary::{Summary, named_parts, process_name, process_weight, time},
     },
     report::schema::Process,
 };
@@ -21,9 +21,8 @@ pub fn make_up(summary: &Summary<'_>) -> String {
     let Some(make_up) = summary.report.tree.make_up.as_ref().filter(|make_up| make_up.total_bytes > 0) else {
         return String::new();
     };
-    let colours = [Metric::TorchAllocated, Metric::TorchReserved, Metric::GpuAllocations, Metric::GpuProcess];
     let (mut bar, mut legend) = (String::new(), String::new());
-    for ((bytes, name), metric) in named_parts(make_up.parts_bytes()).into_iter().zip(colours) {
+    for ((bytes, name), metric) in named_parts(make_up.parts_bytes()).into_iter().zip(Metric::NESTED) {
         let Some(bytes) = bytes else { continue };
         let colour = format!("background:var(--{})", metric.name());
         let percent = 100.0 * bytes as f64 / make_up.total_bytes as f64;

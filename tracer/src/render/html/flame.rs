@@ -7,8 +7,10 @@ use serde::Serialize;
 use super::markup::chart_label;
 use crate::{
     model::stack::Frame,
-    render::profile::frames,
-    report::schema::{Holder, Report, describe_frame, is_installed},
+    report::{
+        frames::{describe_frame, is_installed},
+        schema::{Holder, Report},
+    },
 };
 
 /// The largest are kept. It bounds the page's size, and is more than a screen can tell apart.
@@ -54,13 +56,12 @@ impl Node {
 }
 
 fn merge(root: &str, holders: &[Holder]) -> Vec<Node> {
-    let mut nodes =
-        vec![Node::new(None, &Frame { function: root.to_owned(), file: String::new(), line: None })];
+    let mut nodes = vec![Node::new(None, &Frame::label(root))];
     let mut children = BTreeMap::new();
     for holder in holders {
         let mut position = 0;
         nodes[0].bytes = holder.bytes.saturating_add(nodes[0].bytes);
-        for frame in frames(holder) {
+        for frame in holder.path() {
             position = *children.entry((position, frame)).or_insert_with_key(|(parent, frame)| {
                 nodes.push(Node::new(Some(*parent), frame));
                 nodes.len() - 1

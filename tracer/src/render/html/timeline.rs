@@ -26,7 +26,8 @@ const HOST_METRICS: [Metric; 3] = [Metric::HostPinned, Metric::HostRss, Metric::
 /// None if nothing was measured over time.
 pub fn describe(report: &Report, unit: Unit) -> Option<Value> {
     let mut timeline = report.timeline.thinned(MOST_POINTS);
-    let points = timeline.bytes.values().map(Vec::len).max().filter(|_| timeline.interval_seconds > 0.0)?;
+    let points =
+        Some(timeline.intervals()).filter(|&points| points > 0 && timeline.interval_seconds > 0.0)?;
     let series = |metrics: &[Metric]| {
         let mut shown: Vec<_> =
             metrics.iter().filter_map(|metric| Some((*metric, timeline.bytes.get(metric)?))).collect();
@@ -68,7 +69,7 @@ pub fn describe(report: &Report, unit: Unit) -> Option<Value> {
         "interval_seconds": timeline.interval_seconds,
         "panels": panels,
         "phases": Vec::from_iter(report.phases.iter().map(|phase| chart_label(&phase.name))),
-        "range_count": report.phases.iter().map(|phase| phase.count).fold(0, u64::saturating_add),
+        "range_count": report.range_count(),
         "ranges": timeline.ranges,
     }))
 }

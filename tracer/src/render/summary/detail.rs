@@ -1,11 +1,14 @@
 //! The summary's sections on the cache, holders, phases and steps.
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, collections::BTreeMap};
 
-use super::{Summary, tables::section, time};
+use super::{Summary, busy, time};
 use crate::{
     model::figure::Metric,
-    render::document::{Block, Column},
+    render::{
+        document::{Block, Column, section},
+        spark,
+    },
     report::schema::Holder,
 };
 
@@ -75,10 +78,7 @@ impl Summary<'_> {
             return Vec::new();
         };
         let rows = lines.iter().flatten().map(|(metric, values)| {
-            vec![
-                metric.name().to_owned(),
-                values.iter().map(|bytes| crate::render::spark(*bytes, *top_bytes)).collect(),
-            ]
+            vec![metric.name().to_owned(), values.iter().map(|bytes| spark(*bytes, *top_bytes)).collect()]
         });
         section(
             "Over time",
@@ -103,7 +103,7 @@ impl Summary<'_> {
 
     /// Stacks that pass through the same line of the job's own share a row.
     fn holder_table(&self, heading: &str, holders: &[Holder], most_rows: usize) -> Vec<Block> {
-        let mut lines = std::collections::BTreeMap::<String, (u64, Option<u64>, Option<u64>)>::new();
+        let mut lines = BTreeMap::<String, (u64, Option<u64>, Option<u64>)>::new();
         for holder in holders {
             let (bytes, count, largest_bytes) = lines.entry(holder.label()).or_default();
             *bytes += holder.bytes;
@@ -153,7 +153,7 @@ impl Summary<'_> {
                 self.size(phase.peak[&inner].bytes),
                 phase.change.get(&inner).map_or("-".to_owned(), |&bytes| self.unit.format_change(bytes)),
                 self.size(phase.peak[&outer].bytes),
-                phase.utilisation.map_or("-".to_owned(), |share| format!("{:.0}%", share.mean_percent)),
+                busy(phase.utilisation),
             ]
         });
         section("Peaks by phase", columns, rows.collect(), MOST_PHASES)

@@ -43,8 +43,7 @@ impl Summary<'_> {
 
     fn gpu_headline(&self) -> Headline {
         let tree = &self.report.tree;
-        let outermost_first = [Metric::GpuProcess, Metric::GpuAllocations, Metric::TorchReserved];
-        let known = outermost_first
+        let known = Metric::OUTERMOST_FIRST
             .into_iter()
             .map(|metric| (metric, &tree.peak[&metric]))
             .filter(|(_, figure)| figure.bytes.is_some());
@@ -70,7 +69,7 @@ impl Summary<'_> {
 
     fn host_headline(&self) -> Headline {
         let tree = &self.report.tree;
-        let metric = if tree.rss_misleads { Metric::HostPss } else { Metric::HostRss };
+        let metric = tree.host_metric();
         let detail = tree.rss_misleads.then(|| {
             format!(
                 "forked workers share pages, which summed RSS ({}) counts once for each",

@@ -7,12 +7,12 @@ mod tables;
 mod verdicts;
 
 pub use headlines::named_parts;
-pub use tables::{meaning, process_weight, section};
+pub use tables::{meaning, process_weight};
 
 use super::document::Block;
 use crate::{
     model::units::Unit,
-    report::schema::{Device, Process, Report},
+    report::schema::{Device, Process, Report, Utilisation},
 };
 
 pub fn compose(report: &Report, unit: Unit) -> Vec<Block> {
@@ -59,6 +59,10 @@ pub fn time(seconds: f64) -> String {
         ..600.0 => format!("{seconds:.1} s"),
         _ => humantime::format_duration(std::time::Duration::from_secs(seconds as u64)).to_string(),
     }
+}
+
+fn busy(utilisation: Option<Utilisation>) -> String {
+    utilisation.map_or("-".to_owned(), |share| format!("{:.0}%", share.mean_percent))
 }
 
 pub fn process_name(process: &Process) -> String {

@@ -6,23 +6,14 @@ use crate::{
         figure::{Metric, Quality},
         host::Source,
     },
-    render::document::Block,
+    render::document::{Block, listing},
     report::schema::shows_gpu_use,
 };
 
 impl Summary<'_> {
     pub fn findings(&self) -> Vec<Block> {
-        let findings: Vec<_> = self
-            .report
-            .findings
-            .iter()
-            .map(|finding| format!("{} {}", finding.text, finding.next_step))
-            .collect();
-        if findings.is_empty() {
-            Vec::new()
-        } else {
-            vec![Block::Heading("Findings".to_owned()), Block::List(findings)]
-        }
+        let findings = self.report.findings.iter();
+        listing("Findings", findings.map(|finding| format!("{} {}", finding.text, finding.next_step)))
     }
 
     pub fn warnings(&self) -> Vec<Block> {
@@ -112,11 +103,7 @@ impl Summary<'_> {
         notes.extend(unprobed.map(|reason| {
             format!("No probes ({reason}). They would add every GPU allocation, short spikes and short-lived processes.")
         }));
-        if notes.is_empty() {
-            Vec::new()
-        } else {
-            vec![Block::Heading("Notes".to_owned()), Block::List(notes)]
-        }
+        listing("Notes", notes)
     }
 
     pub fn host(&self) -> Block {

@@ -2,11 +2,14 @@
 
 use std::cmp::Reverse;
 
-use super::{Summary, list, process_name, time};
+use super::{Summary, busy, list, process_name, time};
 use crate::{
     model::figure::{Figure, Metric},
-    render::document::{Block, Column, Table},
-    report::schema::{Held, Peaks, Process, describe_frame, own_frame, shows_gpu_use},
+    render::document::{Block, Column, Table, section},
+    report::{
+        frames::{describe_frame, own_frame},
+        schema::{Held, Peaks, Process, shows_gpu_use},
+    },
 };
 
 /// The JSON report has the rest.
@@ -80,10 +83,12 @@ impl Summary<'_> {
         columns.extend(metrics.iter().map(|metric| Column::number(metric.name())));
         columns.extend([Column::number("Capacity"), Column::number("Busy")]);
         let rows = used.iter().map(|device| {
-            let busy =
-                device.utilisation.map_or("-".to_owned(), |share| format!("{:.0}%", share.mean_percent));
             let peaks = metrics.iter().map(|metric| self.size(device.peak[metric].bytes));
-            [device.label()].into_iter().chain(peaks).chain([self.size(device.total_bytes), busy]).collect()
+            [device.label()]
+                .into_iter()
+                .chain(peaks)
+                .chain([self.size(device.total_bytes), busy(device.utilisation)])
+                .collect()
         });
         section("Peaks by device", columns, rows.collect(), usize::MAX)
     }
@@ -145,9 +150,7 @@ impl Summary<'_> {
             ]
         });
         let mut blocks = section("Failed allocations, latest first", columns, rows.collect(), MOST_ROWS);
-        if let Some((last, held)) =
-            failed.iter().rev().find_map(|failed| Some((failed, failed.held.as_ref()?)))
-        {
+        if let Some((last, held)) = self.report.last_refusal() {
             blocks.push(Block::Paragraph(self.held(held)));
             let frames: Vec<_> = last.stack.iter().take(MOST_ROWS).map(describe_frame).collect();
             if !frames.is_empty() {
@@ -183,22 +186,4 @@ impl Summary<'_> {
 /// Orders processes by their GPU memory, and then by their host memory.
 pub fn process_weight(process: &Process) -> [Option<u64>; 3] {
     [Metric::GpuProcess, Metric::GpuAllocations, Metric::HostRss].map(|metric| process.peak[&metric].bytes)
-}
-
-/// Nothing at all if there are no rows.
-pub fn section(
-    heading: &str,
-    columns: Vec<Column>,
-    mut rows: Vec<Vec<String>>,
-    most_rows: usize,
-) -> Vec<Block> {
-    let heading = match rows.len() {
-        0 => return Vec::new(),
-        count if count > most_rows => {
-            format!("{heading} ({most_rows} of {count}; a .json output has them all)")
-        }
-        _ => heading.to_owned(),
-    };
-    rows.truncate(most_rows);
-    vec![Block::Heading(heading), Block::Table(Table { columns, rows })]
 }

@@ -1,9 +1,9 @@
 //! The summary's sections on budgets, and on the parts of a job that ran in several places.
 
-use super::{Summary, section};
+use super::Summary;
 use crate::{
     model::figure::{Metric, Quality},
-    render::document::{Block, Column},
+    render::document::{Block, Column, listing, section},
     report::schema::{BudgetCheck, Verdict},
 };
 
@@ -11,12 +11,7 @@ const MOST_PARTS: usize = 32;
 
 impl Summary<'_> {
     pub fn budgets(&self) -> Vec<Block> {
-        let lines: Vec<_> = self.report.budgets.iter().map(|check| self.budget(check)).collect();
-        if lines.is_empty() {
-            Vec::new()
-        } else {
-            vec![Block::Heading("Budgets".to_owned()), Block::List(lines)]
-        }
+        listing("Budgets", self.report.budgets.iter().map(|check| self.budget(check)))
     }
 
     fn budget(&self, check: &BudgetCheck) -> String {

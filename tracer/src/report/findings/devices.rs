@@ -2,7 +2,7 @@
 
 use super::{device_name, finding, size};
 use crate::{
-    model::figure::Metric,
+    model::figure::{Metric, Quality},
     report::schema::{Finding, FindingKind, Process, Report},
 };
 
@@ -46,7 +46,7 @@ pub fn stray_contexts(report: &Report) -> Option<Finding> {
         let works_elsewhere =
             process.devices.iter().any(|share| share.uuid.is_some() && share.allocations_peak_bytes > 0);
         // After a late attach, a device with no known allocations may still have many.
-        let is_known = process.peak[&Metric::GpuAllocations].quality == crate::model::figure::Quality::Exact
+        let is_known = process.peak[&Metric::GpuAllocations].quality == Quality::Exact
             || process.peak[&Metric::TorchReserved].bytes.is_some();
         let is_placed =
             process.devices.iter().all(|share| share.uuid.is_some() || share.allocations_peak_bytes == 0);

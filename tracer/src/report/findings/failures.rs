@@ -3,7 +3,10 @@
 use super::{device_name, finding, size};
 use crate::{
     model::figure::Metric,
-    report::schema::{Cause, FailedAllocation, Finding, FindingKind, Report, describe_frame, own_frame},
+    report::{
+        frames::{describe_frame, own_frame},
+        schema::{Cause, FailedAllocation, Finding, FindingKind, Report},
+    },
 };
 
 const EXPANDABLE_ADVICE: &str =
@@ -12,20 +15,20 @@ const ALREADY_EXPANDABLE_ADVICE: &str = "Expandable segments are on already; kee
 
 pub fn killed(report: &Report) -> Option<Finding> {
     let kill = report.oom_kills.first()?;
-    let peak = kill
-        .host_peak_bytes
-        .map_or(String::new(), |bytes| format!(" The job's resident memory peaked at {}", size(bytes)));
     let (limit, advice) = match (kill.limit_bytes, report.host.ram_total_bytes) {
         (Some(bytes), _) => {
-            (format!(", against a cgroup limit of {}.", size(bytes)), "Raise the job's memory limit")
+            (format!(", against a cgroup limit of {}", size(bytes)), "Raise the job's memory limit")
         }
-        (None, Some(bytes)) => {
-            (format!(", on a host with {}.", size(bytes)), "Free some of the host's memory")
-        }
-        (None, None) => (".".to_owned(), "Free some of the host's memory"),
+        (None, ram_bytes) => (
+            ram_bytes.map_or(String::new(), |bytes| format!(", on a host with {}", size(bytes))),
+            "Free some of the host's memory",
+        ),
     };
+    let peak = kill
+        .host_peak_bytes
+        .map_or(String::new(), |bytes| format!(". The job's resident memory peaked at {}", size(bytes)));
     let text =
-        format!("The kernel killed {} (pid {}) for want of host memory.{peak}{limit}", kill.name, kill.pid);
+        format!("The kernel killed {} (pid {}) for want of host memory{peak}{limit}.", kill.name, kill.pid);
     finding(FindingKind::KilledForMemory, text, format!("{advice}, or use fewer or smaller workers."))
 }
 
@@ -96,12 +99,7 @@ fn fragmentation_advice(report: &Report, failed: &FailedAllocation) -> &'static 
 
 /// A large cache is harmless while the device has room, so it takes pressure as well.
 pub fn fragmentation(report: &Report) -> Option<Finding> {
-    if report
-        .failed_allocations
-        .iter()
-        .rfind(|failed| failed.held.is_some())
-        .is_some_and(|failed| failed.cause == Cause::Fragmentation)
-    {
+    if report.last_refusal().is_some_and(|(failed, _)| failed.cause == Cause::Fragmentation) {
         return None;
     }
     report.fragmentation.iter().find_map(|cache| {

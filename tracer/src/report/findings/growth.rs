@@ -6,7 +6,10 @@ use super::{device_name, finding, size};
 use crate::{
     ledger::{devices::Totals, steps::Steps},
     model::{figure::Metric, units::seconds},
-    report::schema::{Device, Finding, FindingKind, Report, describe_frame, own_frame},
+    report::{
+        frames::{describe_frame, own_frame},
+        schema::{Device, Finding, FindingKind, Holder, Report},
+    },
 };
 
 /// After the first quarter, which is warm-up, each of this many stretches must be above the last.
@@ -72,10 +75,11 @@ pub fn on_device(report: &Report, totals: &Totals, steps: &Steps) -> Option<Find
         ))
     })?;
     // A leak's tensors are many, and were made over most of the time that it lasted.
-    let longest = |holder: &&crate::report::schema::Holder| holder.newest_seconds - holder.since_seconds;
+    let span_seconds = |holder: &&Holder| holder.newest_seconds - holder.since_seconds;
     let many = || report.holders.iter().filter(|holder| holder.count >= Some(4));
-    let span = many().map(|holder| longest(&holder)).fold(0.0, f64::max);
-    let suspect = many().find(|holder| longest(holder) >= span * 0.75 && span > 0.0);
+    let longest_seconds = many().map(|holder| span_seconds(&holder)).fold(0.0, f64::max);
+    let suspect =
+        many().find(|holder| span_seconds(holder) >= longest_seconds * 0.75 && longest_seconds > 0.0);
     let next_step = match suspect
         .and_then(|holder| Some((holder, own_frame(&holder.stack).or(holder.native_stack.get(1))?)))
     {
@@ -122,8 +126,7 @@ fn by_allocator(report: &Report, totals: &Totals) -> Option<String> {
 }
 
 pub fn on_host(report: &Report) -> Option<Finding> {
-    let metric = if report.tree.rss_misleads { Metric::HostPss } else { Metric::HostRss };
-    let growth = Growth::of(report.timeline.bytes.get(&metric)?)?;
+    let growth = Growth::of(report.timeline.bytes.get(&report.tree.host_metric())?)?;
     let rate = growth.rate(report.timeline.interval_seconds, MIN_HOST_SECONDS, MIN_HOST_BYTES)?;
     let room_bytes = report
         .host
@@ -137,8 +140,7 @@ pub fn on_host(report: &Report) -> Option<Finding> {
 /// What the device had left at its fullest, counting PyTorch's cache as room for tensors.
 fn room_bytes(device: &Device, metric: Metric) -> Option<u64> {
     let peak = |metric| device.peak[&metric].bytes;
-    let free_bytes = (device.total_bytes? - device.reserved_bytes?.min(device.total_bytes?))
-        .saturating_sub(peak(Metric::GpuDevice)?);
+    let free_bytes = device.usable_bytes()?.saturating_sub(peak(Metric::GpuDevice)?);
     let cache_bytes = peak(Metric::TorchReserved)
         .zip(peak(metric))
         .map_or(0, |(reserved, used)| reserved.saturating_sub(used));
@@ -147,11 +149,11 @@ fn room_bytes(device: &Device, metric: Metric) -> Option<u64> {
 
 fn over_time(subject: &str, growth: &Growth, bytes_a_second: f64, room_bytes: Option<u64>) -> String {
     let end = room_bytes.map_or(String::new(), |room_bytes| {
-        let left = (room_bytes as f64 / bytes_a_second) as u64;
-        let rounding = [86_400, 3600, 60].into_iter().find(|unit| left >= 5 * unit).unwrap_or(1);
+        let left_seconds = (room_bytes as f64 / bytes_a_second) as u64;
+        let rounding = [86_400, 3600, 60].into_iter().find(|unit| left_seconds >= 5 * unit).unwrap_or(1);
         format!(
             "; at that rate memory runs out in about {}",
-            humantime::format_duration(Duration::from_secs(left / rounding * rounding))
+            humantime::format_duration(Duration::from_secs(left_seconds / rounding * rounding))
         )
     });
     let rate = size((bytes_a_second * 60.0) as u64);

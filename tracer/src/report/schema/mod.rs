@@ -195,6 +195,13 @@ pub struct SourceState {
     pub reason: Option<String>,
 }
 
+impl Tree {
+    /// The one that says best how much host memory the job took.
+    pub fn host_metric(&self) -> Metric {
+        if self.rss_misleads { Metric::HostPss } else { Metric::HostRss }
+    }
+}
+
 impl MakeUp {
     /// From the tensors outwards.
     pub fn parts_bytes(&self) -> [Option<u64>; 4] {
@@ -203,6 +210,11 @@ impl MakeUp {
 }
 
 impl Device {
+    /// What processes can have between them.
+    pub fn usable_bytes(&self) -> Option<u64> {
+        Some(self.total_bytes?.saturating_sub(self.reserved_bytes.unwrap_or(0)))
+    }
+
     pub fn label(&self) -> String {
         let label = match (self.index, &self.uuid) {
             (Some(index), _) => match self.vendor {
@@ -266,6 +278,16 @@ impl Report {
         } else {
             Metric::GpuAllocations
         }
+    }
+
+    /// The last time that a device ran out of memory, which is the one that a job dies of.
+    pub fn last_refusal(&self) -> Option<(&FailedAllocation, &Held)> {
+        self.failed_allocations.iter().rev().find_map(|failed| Some((failed, failed.held.as_ref()?)))
+    }
+
+    /// How many ranges were marked, of which the timeline may hold only some.
+    pub fn range_count(&self) -> u64 {
+        self.phases.iter().map(|phase| phase.count).fold(0, u64::saturating_add)
     }
 
     pub fn process(&self, pid: Pid) -> Option<&Process> {
