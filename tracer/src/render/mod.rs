@@ -3,6 +3,7 @@
 mod csv;
 mod diff;
 mod document;
+mod escape;
 mod estimate;
 mod folded;
 mod harness;
@@ -27,7 +28,7 @@ use crate::{
     model::units::Unit,
     report::{diff::Diff, schema::Report},
 };
-pub use text::printable;
+pub use escape::printable;
 
 /// Enough to see the shape of a run, without burying the rest of the report.
 const JSON_TIMELINE_POINTS: usize = 128;
@@ -136,7 +137,7 @@ pub fn spark(value: u64, top: u64) -> char {
 fn json(data: &impl Serialize) -> Vec<u8> {
     let mut json = serde_json::to_string_pretty(data).expect("there are only string keys");
     // JSON itself escapes only the first 32 of the characters that a terminal obeys.
-    let is_left = |character: char| character > '~' && text::is_unsafe(character);
+    let is_left = |character: char| character > '~' && escape::is_unsafe(character);
     if json.contains(is_left) {
         for character in std::mem::take(&mut json).chars() {
             if is_left(character) {
