@@ -21,19 +21,27 @@ pub fn read_ns(clock: ClockId) -> u64 {
 /// Spaces out a piece of work whose cost grows with the job, so that it stays cheap.
 pub struct Pacer {
     interval_ns: u64,
+    /// In the long run the work takes at most one part in this many of the time.
+    duty: u64,
     due_ns: u64,
     /// By when the work so far will have taken no more than its share of the time.
     repaid_ns: u64,
 }
 
 impl Pacer {
-    /// In the long run the work takes at most one part in this many of the time.
-    const DUTY: u64 = 400;
+    const FIGURES_DUTY: u64 = 400;
+    const DETAILS_DUTY: u64 = 2000;
     /// Each pause repays one part in this many of the debt, so one slow run leaves no long gap.
     const INSTALMENTS: u64 = 16;
 
-    pub fn new(interval: Duration) -> Self {
-        Self { interval_ns: interval.as_nanos() as u64, due_ns: 0, repaid_ns: 0 }
+    /// For a reading that a figure depends on.
+    pub fn for_figures(interval: Duration) -> Self {
+        Self { interval_ns: interval.as_nanos() as u64, duty: Self::FIGURES_DUTY, due_ns: 0, repaid_ns: 0 }
+    }
+
+    /// For one that only explains or corrects a figure.
+    pub fn for_details(interval: Duration) -> Self {
+        Self { duty: Self::DETAILS_DUTY, ..Self::for_figures(interval) }
     }
 
     pub fn until_due(&self) -> Duration {
@@ -51,7 +59,7 @@ impl Pacer {
     }
 
     fn charge(&mut self, began_ns: u64, cost_ns: u64) {
-        self.repaid_ns = self.repaid_ns.max(began_ns) + cost_ns * Self::DUTY;
+        self.repaid_ns = self.repaid_ns.max(began_ns) + cost_ns * self.duty;
         self.due_ns = began_ns + self.interval_ns.max((self.repaid_ns - began_ns) / Self::INSTALMENTS);
     }
 }
@@ -64,7 +72,7 @@ mod tests {
 
     /// When each run begins, at an interval of 100 ms.
     fn starts_ns(costs_ns: impl IntoIterator<Item = u64>) -> Vec<u64> {
-        let mut pacer = Pacer::new(Duration::from_millis(100));
+        let mut pacer = Pacer::for_figures(Duration::from_millis(100));
         let run = |cost_ns| {
             let began_ns = pacer.due_ns;
             pacer.charge(began_ns, cost_ns);
@@ -89,6 +97,6 @@ mod tests {
     fn slow_work_is_done_often_at_first_and_keeps_to_its_share_in_the_end() {
         let starts_ns = starts_ns([10 * MS; 1000]);
         assert!(starts_ns[5] < 4000 * MS, "{starts_ns:?}");
-        assert!(starts_ns[999] > 980 * 10 * MS * Pacer::DUTY, "{starts_ns:?}");
+        assert!(starts_ns[999] > 980 * 10 * MS * Pacer::FIGURES_DUTY, "{starts_ns:?}");
     }
 }

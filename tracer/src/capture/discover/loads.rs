@@ -10,8 +10,8 @@ use perf_event::{Builder, Clock, SampleFlag, Sampler, data::Record, events::Soft
 
 use super::mapping::{MappedFile, Mapping};
 
-/// Some hundred records. An overflow costs a scan of the tree's maps, and nothing else.
-const BUFFER_BYTES: usize = 16 << 10;
+/// Some two hundred records for each CPU. An overflow costs a scan of the tree's maps.
+const BUFFER_BYTES: usize = 32 << 10;
 
 pub struct Loads(Vec<Sampler>);
 
