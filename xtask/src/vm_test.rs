@@ -40,6 +40,7 @@ const WITH_PROBES: &[&str] = &[
     "tree::exec_from_a_thread_is_followed",
     "tree::exit_and_sigkill_free_everything",
     "tree::overlapping_gpu_peaks_are_added",
+    "turnover::a_child_that_is_born_into_a_cgroup",
 ];
 
 #[derive(clap::Args)]
