@@ -22,7 +22,7 @@ use crate::{
 
 const TICK: Duration = Duration::from_secs(1);
 /// While workloads keep finishing, so that few of them and of their reports are in memory at once.
-const BUSY_TICK: Duration = Duration::from_millis(100);
+const BUSY_TICK: Duration = Duration::from_millis(20);
 /// However many scrape, the ledger is read no more often than this.
 const PAGE_LIFETIME: Duration = Duration::from_millis(100);
 /// Summaries waiting for a slow disk; later ones are counted as errors.

@@ -29,6 +29,8 @@ use workload::{Finished, Workload};
 /// Past this many at once, further workloads share one, so that the series stay bounded.
 const MAX_LIVE: usize = 1024;
 const MAX_FINISHED: usize = 1024;
+/// In one tick, since each report takes some 60 KiB. Further workloads finish at the next.
+const MAX_KEEPSAKES: usize = 64;
 /// For all journals together. Past it, the largest give up their older events.
 const MAX_JOURNALS_BYTES: usize = 8 << 20;
 /// A process's last figures come within this long of its exit.
@@ -186,11 +188,14 @@ impl Fleet {
         for workload in self.workloads.values_mut() {
             workload.tick(now_ns, self.settings.window_ns, &mut keepsakes);
         }
-        let over: Vec<_> = self.workloads.extract_if(.., |_, workload| workload.is_over(now_ns)).collect();
-        for (_, workload) in over {
+        let mut over = self.workloads.extract_if(.., |_, workload| workload.is_over(now_ns));
+        while keepsakes.len() < MAX_KEEPSAKES
+            && let Some((_, workload)) = over.next()
+        {
             self.serials.remove(&workload.key);
             self.finished.push_back(workload.finish(now_ns, &mut keepsakes));
         }
+        drop(over);
         let Settings { linger_ns, window_ns, .. } = self.settings;
         let excess = self.finished.len().saturating_sub(MAX_FINISHED);
         self.finished.drain(..excess);
@@ -200,6 +205,10 @@ impl Fleet {
             self.workloads.contains_key(serial) && host.tree.had(*pid, now_ns.saturating_sub(LAST_FIGURES_NS))
         });
         self.bound_journals(now_ns);
+        // A burst of workloads must not leave its room behind.
+        self.members.shrink_to(2 * self.members.len());
+        self.serials.shrink_to(2 * self.serials.len());
+        self.finished.shrink_to(2 * self.finished.len());
         keepsakes
     }
 

@@ -179,6 +179,16 @@ fn a_failure_is_counted_only_once_its_cause_has_settled() {
 }
 
 #[test]
+fn a_burst_of_workloads_is_summarised_a_few_at_a_time_and_none_is_lost() {
+    let mut host = Host::new();
+    for pid in 1..=100 {
+        host.start(pid);
+        host.submit(What::Process { pid, change: ProcessChange::Exited });
+    }
+    assert_eq!([2000, 1, 1].map(|milliseconds| host.tick_after(milliseconds).len()), [64, 36, 0]);
+}
+
+#[test]
 fn a_drivers_faults_reach_the_summaries() {
     let mut host = Host::new();
     let (fault, reason) = (DeviceFault::Memory, "summed".to_owned());

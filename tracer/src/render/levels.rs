@@ -10,6 +10,18 @@ impl Timeline {
         self.bytes.values().map(Vec::len).max().unwrap_or(0)
     }
 
+    /// How many come before the metric's first reading.
+    pub(super) fn unread_intervals(&self, metric: Metric) -> usize {
+        // No process has nothing resident and no card in use is empty, so these were not yet read.
+        let is_never_zero = metric == Metric::GpuDevice || metric >= Metric::HostRss;
+        self.bytes
+            .get(&metric)
+            .into_iter()
+            .flatten()
+            .take_while(|&&bytes| is_never_zero && bytes == 0)
+            .count()
+    }
+
     /// When an interval begins.
     pub(super) fn seconds_at(&self, interval: usize) -> f64 {
         self.start_seconds + self.interval_seconds * interval as f64
@@ -50,9 +62,7 @@ impl Report {
             // A metric that never left zero has no series.
             return vec![self.tree.peak[&metric].bytes.filter(|&bytes| bytes == 0); intervals.len()];
         };
-        // No process has nothing resident and no card in use is empty, so these were not yet read.
-        let is_never_zero = metric == Metric::GpuDevice || metric >= Metric::HostRss;
-        let unread = series.iter().take_while(|&&bytes| is_never_zero && bytes == 0).count();
+        let unread = self.timeline.unread_intervals(metric);
         intervals.map(|interval| series.get(interval).copied().filter(|_| interval >= unread)).collect()
     }
 }

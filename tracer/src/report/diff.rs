@@ -155,6 +155,10 @@ fn phases(old: &Report, new: &Report) -> Vec<Change> {
 
 fn lines(old: &Report, new: &Report) -> Vec<Change> {
     let (Some(old_peak), Some(new_peak)) = (&old.holders_peak, &new.holders_peak) else { return Vec::new() };
+    // Tensors and driver allocations are held by different lines, even in the same program.
+    if old_peak.metric != new_peak.metric {
+        return Vec::new();
+    }
     // An edit moves every line below it, so lines are matched within their function.
     let mut functions = BTreeMap::<String, [BTreeMap<Option<u32>, (String, u64)>; 2]>::new();
     for (side, report) in [old, new].into_iter().enumerate() {

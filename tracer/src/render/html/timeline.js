@@ -221,7 +221,8 @@ function showTimeline(timeline) {
     for (const panel of timeline.panels) {
       for (const series of inReadingOrder(panel)) {
         const value = highestInColumn(series, x);
-        rows.push([series.label, panel.is_percent ? `${value}%` : size(value), swatch(series.colour, series.is_line)]);
+        const text = panel.is_percent ? `${value}%` : size(value);
+        rows.push([series.label, to <= series.first_read_seconds ? "not yet read" : text, swatch(series.colour, series.is_line)]);
       }
       const failures = panel.failures.filter((failure) => Math.abs(xAt(failure.at_seconds) - x) < 6);
       rows.push(...failures.slice(-3).map((failure) => [failure.label, "", swatch("bad")]));

@@ -6,7 +6,7 @@ use super::markup::chart_label;
 use crate::{
     model::{figure::Metric, units::Unit},
     render::summary::meaning,
-    report::schema::{Report, shows_gpu_use},
+    report::schema::{Report, Timeline, shows_gpu_use},
 };
 
 /// Of each series and of ranges. It bounds the page's size.
@@ -30,9 +30,9 @@ pub fn describe(report: &Report, unit: Unit) -> Option<Value> {
         Some(timeline.intervals()).filter(|&points| points > 0 && timeline.interval_seconds > 0.0)?;
     let series = |metrics: &[Metric]| {
         let mut shown: Vec<_> =
-            metrics.iter().filter_map(|metric| Some((*metric, timeline.bytes.get(metric)?))).collect();
-        shown.sort_by_key(|(metric, _)| is_line(*metric));
-        Vec::from_iter(shown.into_iter().map(|(metric, values)| series(report, unit, metric, values)))
+            metrics.iter().copied().filter(|metric| timeline.bytes.contains_key(metric)).collect();
+        shown.sort_by_key(|metric| is_line(*metric));
+        Vec::from_iter(shown.into_iter().map(|metric| series(report, &timeline, unit, metric)))
     };
     let refusals = report.failed_allocations.iter().map(|failed| {
         let label = format!("{} refused {} to pid {}", failed.call, unit.format(failed.bytes), failed.pid);
@@ -79,13 +79,16 @@ fn is_line(metric: Metric) -> bool {
     matches!(metric, Metric::GpuDevice | Metric::GpuManaged | Metric::HostPinned | Metric::HostPss)
 }
 
-fn series(report: &Report, unit: Unit, metric: Metric, values: &[u64]) -> Value {
+fn series(report: &Report, timeline: &Timeline, unit: Unit, metric: Metric) -> Value {
     let figure = &report.tree.peak[&metric];
     let peak = figure.bytes.map(|bytes| {
         let label = format!("{}, {}", unit.format(bytes), figure.quality.name());
         json!({"bytes": bytes, "at_seconds": figure.at_seconds, "label": label})
     });
-    json!({"label": meaning(metric), "colour": metric.name(), "is_line": is_line(metric), "peak": peak, "values": values})
+    json!({
+        "label": meaning(metric), "colour": metric.name(), "is_line": is_line(metric), "peak": peak,
+        "values": timeline.bytes[&metric], "first_read_seconds": timeline.seconds_at(timeline.unread_intervals(metric)),
+    })
 }
 
 fn limit(bytes: u64, label: String) -> Value {
