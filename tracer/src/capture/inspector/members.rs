@@ -110,6 +110,19 @@ impl Inspector {
         }
     }
 
+    /// A launcher puts a job in its cgroup before the exec. If the kernel later kills the job, it
+    /// may be gone before its limit can be read.
+    pub(super) fn recall_memory_limit(&mut self, pid: Pid) {
+        let Ok(cgroups) = std::fs::read(format!("/proc/{pid}/cgroup")) else { return };
+        if cgroups != self.memo.last_limit.0 {
+            let Some(cgroup) = Cgroup::of(pid) else { return };
+            self.memo.last_limit = (cgroups, cgroup.limit_bytes());
+        }
+        if let Some(bytes) = self.memo.last_limit.1 {
+            self.sink.process(pid, ProcessChange::MemoryLimit { bytes });
+        }
+    }
+
     pub(super) fn sweep(&mut self) {
         self.sweep_for_changes().into_iter().for_each(|pid| self.rescan(pid));
     }

@@ -85,6 +85,8 @@ pub struct Memo {
     environments: Environments,
     cgroup: Option<Cgroup>,
     cgroup_memory: Option<CgroupMemory>,
+    /// The cgroups of the last process to exec, as procfs lists them, and their limit in bytes.
+    last_limit: (Vec<u8>, Option<u64>),
     /// Word of some library was lost, and the processes have not been scanned since.
     is_behind: bool,
     /// Where the probes go when tracing ends, once that has been asked for.
@@ -165,6 +167,7 @@ impl Inspector {
                     // Its new program has been followed from the start.
                     moved_in.retain(|&other| other != pid);
                     self.forget(pid);
+                    self.recall_memory_limit(pid);
                 }
                 Notice::MovedIn(pid) => moved_in.push(pid),
                 Notice::DriverInitialising(pid, is_cuda) => initialising.push((pid, is_cuda)),

@@ -129,6 +129,11 @@ impl Stats {
     /// Whether the peaks are believable, though the rest was caught in mid-update.
     fn has_sane_peaks(&self) -> bool {
         [0, self.head.allocated_bytes.all.peak, self.head.reserved_bytes.all.peak, MAX_BYTES].is_sorted()
+            && self.has_whole_segments()
+    }
+
+    fn has_whole_segments(&self) -> bool {
+        self.head.reserved_bytes.all.peak % SEGMENT_BYTES == 0
     }
 
     /// Whether the device has been used since the process began.
@@ -205,11 +210,8 @@ impl Decoder {
 
     fn search(&mut self, window: &Window) -> Result<Layout, Unrecognised> {
         let fits = |layout: &Layout| {
-            Stats::at(window, *layout).is_some_and(|stats| {
-                stats.was_used()
-                    && stats.is_coherent()
-                    && stats.head.reserved_bytes.all.peak % SEGMENT_BYTES == 0
-            })
+            Stats::at(window, *layout)
+                .is_some_and(|stats| stats.was_used() && stats.is_coherent() && stats.has_whole_segments())
         };
         let layouts = (0..32)
             .flat_map(|head| (0..9).map(move |gap| Layout { head_offset: 8 * head, gap_bytes: 8 * gap }));
@@ -256,5 +258,10 @@ mod tests {
         assert_eq!(decoder.decode(0, &torn), Err(Unrecognised));
         decoder.decode(0, &whole).unwrap();
         assert_eq!(decoder.decode(0, &torn).unwrap().unwrap().consistency, Consistency::Torn);
+
+        // As in memory that an exiting process has freed and used again.
+        let reserved_peak = decoder.in_use_offset().unwrap() as usize;
+        torn[reserved_peak] = 1;
+        assert_eq!(decoder.decode(0, &torn), Err(Unrecognised));
     }
 }
