@@ -41,7 +41,7 @@ fn assert_partial(report: &Report, metric: &str, phrase: &str) {
     assert!(report.output.to_string().contains(phrase), "no {phrase:?} in:\n{}", report.output);
 }
 
-/// The ring holds some 30,000 calls, so the spike after them is not recorded.
+/// The ring holds some 50,000 calls, so the spike after them is not recorded.
 fn a_flood_while_gputrace_is_stopped() -> Result<()> {
     let machine = Machine::new()?;
     let script = "device 0 wait ready pairs 40000 1K alloc a 1G free a wait done";

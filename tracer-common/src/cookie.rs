@@ -44,6 +44,8 @@ impl CallCookie {
     pub const URGENT: u8 = 1 << 4;
     /// Its library sets itself up on first use, and has no call of its own that must come first.
     pub const STARTS_LAZILY: u8 = 1 << 5;
+    /// Only its result and first three arguments matter.
+    pub const BRIEF: u8 = 1 << 6;
 
     pub const fn has(self, flags: u8) -> bool {
         self.flags & flags != 0

@@ -21,7 +21,7 @@ pub enum Kind {
     ThreadExited,
     /// [`AddressSpaceFreed`].
     AddressSpaceFreed,
-    /// [`Call`].
+    /// [`Call`] or [`BriefCall`].
     Call,
     /// A header alone: a thread has entered a library that starts lazily, for the first time.
     FirstCall,
@@ -47,7 +47,7 @@ pub enum Kind {
     NativeStack,
 }
 
-#[derive(Clone, Copy, Debug, FromBytes, Immutable, KnownLayout)]
+#[derive(Clone, Copy, Debug, FromBytes, Immutable, IntoBytes, KnownLayout)]
 #[repr(C)]
 pub struct Header {
     /// A [`Kind`].
@@ -92,20 +92,32 @@ pub const CALL_ARGUMENTS: usize = 6;
 pub const CALL_DETAIL_WORDS: usize = 5;
 
 /// A call to a driver or runtime function.
-#[derive(Clone, Copy, Debug, FromBytes, Immutable, KnownLayout)]
+#[derive(Clone, Copy, Debug, FromBytes, Immutable, IntoBytes, KnownLayout)]
 #[repr(C)]
 pub struct Call {
     pub header: Header,
     pub entered_ns: u64,
-    pub arguments: [u64; CALL_ARGUMENTS],
-    /// What the cookie asked to be fetched.
-    pub result: u64,
-    pub detail: [u64; CALL_DETAIL_WORDS],
-    /// The key of the thread's Python stack; zero if it has none or it was not wanted.
-    pub python_stack: u64,
     pub row: u32,
     /// The return value; zero for a call reported at entry.
     pub status: i32,
+    /// What the cookie asked to be fetched.
+    pub result: u64,
+    pub arguments: [u64; CALL_ARGUMENTS],
+    pub detail: [u64; CALL_DETAIL_WORDS],
+    /// The key of the thread's Python stack; zero if it has none or it was not wanted.
+    pub python_stack: u64,
+}
+
+/// The start of a [`Call`] whose other fields are zero or of no use. Half the size means half the
+/// cache lines to take back from the reader, and twice the calls in the ring.
+#[repr(C)]
+pub struct BriefCall {
+    pub header: Header,
+    pub entered_ns: u64,
+    pub row: u32,
+    pub status: i32,
+    pub result: u64,
+    pub arguments: [u64; 3],
 }
 
 /// Enough of a device allocator to hold its statistics in every known layout, with room to move.

@@ -9,7 +9,7 @@ use aya_ebpf::{
 };
 use tracer_common::{
     cookie::{CallCookie, Fetch, HookCookie},
-    records::{Call, Header, Kind},
+    records::{BriefCall, Call, Header, Kind},
 };
 
 use crate::{
@@ -171,6 +171,14 @@ fn is_counted_layer(thread: &mut Thread, cookie: CallCookie) -> bool {
 fn report((pid, tid): (u32, u32), call: &Pending, cookie: CallCookie, status: i32, python_stack: u64) {
     if cookie.has(CallCookie::GROWS | CallCookie::SHRINKS) {
         torch::before_driver_change(pid, cookie.has(CallCookie::GROWS));
+    }
+    if cookie.has(CallCookie::BRIEF) && python_stack == 0 {
+        let Some(mut record) = Record::<BriefCall>::reserve_for(Kind::Call, pid, tid) else { return };
+        let fields = record.fields();
+        (fields.entered_ns, fields.row, fields.status) = (call.entered_ns, cookie.row.into(), status);
+        fields.arguments = [call.arguments[0], call.arguments[1], call.arguments[2]];
+        fetch(call, cookie.result, core::array::from_mut(&mut fields.result), status);
+        return record.submit();
     }
     let Some(mut record) = Record::<Call>::reserve_for(Kind::Call, pid, tid) else { return };
     let fields = record.fields();

@@ -5,9 +5,9 @@
 
 use aya_ebpf::{
     bindings::{BPF_F_NO_PREALLOC, BPF_NOEXIST},
-    macros::{map, raw_tracepoint},
+    macros::{btf_tracepoint, map},
     maps::{Array, HashMap},
-    programs::RawTracePointContext,
+    programs::BtfTracePointContext,
 };
 use tracer_common::{
     maps::{AddressSpace, PageGauge},
@@ -15,7 +15,7 @@ use tracer_common::{
 };
 
 use crate::{
-    kernel::{Memory, now_ns},
+    kernel::{Memory, TypedMemory, now_ns},
     ring::Record,
     shared::{Sieve, add, count_loss, entry, raise, state, swap},
 };
@@ -68,18 +68,23 @@ pub fn count_threads(change: i64) {
     }
 }
 
-#[raw_tracepoint(tracepoint = "rss_stat")]
-fn rss_stat(context: RawTracePointContext) -> i32 {
-    let memory = Memory(context.arg(0));
+#[btf_tracepoint(function = "rss_stat")]
+fn rss_stat(context: BtfTracePointContext) -> i32 {
+    let typed = TypedMemory(context.arg(0));
+    let memory = typed.address();
     if !ADDRESS_SPACES_SIEVE.may_hold(memory.0) {
         return 0;
     }
     let Some(space) = entry(&ADDRESS_SPACES, &memory.0) else { return 0 };
     let counter = context.arg::<u64>(1) as usize & 3;
-    if !memory.is_in_use() {
+    if !typed.is_in_use() {
         release(memory, space);
     } else if counter != SWAPPED {
-        let pages = memory.pages(counter);
+        let pages = match counter {
+            FILE => typed.pages(FILE),
+            ANONYMOUS => typed.pages(ANONYMOUS),
+            _ => typed.pages(SHARED),
+        };
         // The kernel batches its updates, so most events change nothing.
         if space.counters[counter] != pages {
             let change = set(space, counter, pages);

@@ -164,6 +164,45 @@ impl Cgroup {
     }
 }
 
+/// An `mm_struct` whose type the verifier knows, so that it is read with no call into the kernel.
+#[derive(Clone, Copy)]
+pub struct TypedMemory(pub u64);
+
+impl TypedMemory {
+    /// The verifier allows any arithmetic on a pointer only once it has been negated.
+    #[inline(always)]
+    pub fn address(self) -> Memory {
+        let mut address = self.0;
+        // SAFETY: it changes one register, and changes it back.
+        unsafe {
+            core::arch::asm!("{0} = -{0}", "{0} = -{0}", inout(reg) address, options(pure, nomem, nostack))
+        };
+        Memory(address)
+    }
+
+    #[inline(always)]
+    fn load<T>(self, offset: u64) -> T {
+        // SAFETY: the verifier checks the offset against the type, and a load that faults gives zero.
+        unsafe { ((self.0 + offset) as *const T).read_volatile() }
+    }
+
+    #[inline(always)]
+    pub fn is_in_use(self) -> bool {
+        self.load::<i32>(offset!(mm_users)) != 0
+    }
+
+    /// As [`Memory::pages`], but `counter` must be a constant.
+    #[inline(always)]
+    pub fn pages(self, counter: usize) -> i64 {
+        self.load::<i64>(counter_offset(counter)).max(0)
+    }
+}
+
+#[inline(always)]
+fn counter_offset(counter: usize) -> u64 {
+    offset!(mm_rss) + counter as u64 * offset!(mm_rss_stride)
+}
+
 /// The address of an `mm_struct`.
 #[derive(Clone, Copy)]
 pub struct Memory(pub u64);
@@ -182,7 +221,7 @@ impl Memory {
     /// One resident counter. The shared part of a per-CPU counter can dip below zero.
     #[inline(always)]
     pub fn pages(self, counter: usize) -> i64 {
-        read::<i64>(self.0 + offset!(mm_rss) + counter as u64 * offset!(mm_rss_stride)).max(0)
+        read::<i64>(self.0 + counter_offset(counter)).max(0)
     }
 
     /// The address and length of the command line.

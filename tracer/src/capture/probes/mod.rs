@@ -21,7 +21,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use aya::{
     Btf, Ebpf, EbpfLoader,
     maps::{Array, HashMap, MapData, RingBuf},
-    programs::{Iter, Program, RawTracePoint},
+    programs::{BtfTracePoint, Iter, Program, RawTracePoint},
 };
 use aya_log::EbpfLogger;
 use rustix::thread::CapabilitySet;
@@ -40,7 +40,7 @@ static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../ebpf/x86_64.o");
 #[cfg(target_arch = "aarch64")]
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../ebpf/aarch64.o");
 
-/// Some 40,000 calls: a tenth of a second of one core doing nothing else.
+/// Some 50,000 calls: a tenth of a second of one core doing nothing else.
 const RING_BYTES: u32 = 4 << 20;
 /// With a record for each tensor: half a second at 500,000 a second.
 const DETAILED_RING_BYTES: u32 = 16 << 20;
@@ -71,7 +71,9 @@ impl Probes {
     pub fn load(settings: &Settings) -> Result<Self> {
         let detail = &settings.detail;
         ensure!(is_permitted(), "eBPF needs root");
-        let mut offsets = btf::kernel_offsets()?;
+        // Each of these reads the kernel's types.
+        let (offsets, mut loader) = alongside(btf::kernel_offsets, EbpfLoader::new)?;
+        let mut offsets = offsets?;
         if settings.skips_faults {
             offsets.mm_rss_stride = 0;
         }
@@ -79,7 +81,7 @@ impl Probes {
         let is_verbose = log::log_enabled!(log::Level::Debug);
         let log_level: u8 = if is_verbose { u8::MAX } else { 0 };
         let wants_stacks = u8::from(detail.stacks);
-        let mut ebpf = EbpfLoader::new()
+        let mut ebpf = loader
             .btf(None)
             .override_global("OFFSETS", offsets.as_bytes(), true)
             .override_global("AYA_LOG_LEVEL", &log_level, true)
@@ -91,16 +93,26 @@ impl Probes {
             )
             .load(OBJECT)
             .map_err(|error| explain(error.into()))?;
-        let has_faults = offsets.mm_rss_stride != 0;
-        // Parsing the kernel's types takes as long as verifying the programs, so the two overlap.
-        let (started, kernel_types) = thread::scope(|scope| {
-            let starting = thread::Builder::new().spawn_scoped(scope, || start(&mut ebpf, has_faults));
-            let kernel_types = Btf::from_sys_fs();
-            (starting.map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic))), kernel_types)
-        });
-        let Started { multi, lifecycle_programs, host_memory } = started.context(NO_THREAD)??;
+        let mut multi = MultiPrograms::new(OBJECT, &ebpf, Uprobe::InterpreterFinalising.name())?;
+        // Ready beforehand, they also leave less time for a driver that is loaded later to go unprobed.
+        let verify_calls = || {
+            let Some(multi) = &mut multi else { return };
+            for program in [Uprobe::CallEntered, Uprobe::CallReturned] {
+                // A refusal comes again, and is reported, when the program is attached.
+                let _ = multi.load(program.name());
+            }
+        };
+        let follow = || alongside(|| follow_processes(&mut ebpf), Btf::from_sys_fs);
+        let (lifecycle_programs, kernel_types) = alongside(verify_calls, follow)?.1?;
+        let (lifecycle_programs, kernel_types) = (lifecycle_programs?, kernel_types?);
+        let host_memory = if offsets.mm_rss_stride == 0 {
+            Err(anyhow!("this kernel counts resident memory in a way that is not known"))
+        } else {
+            follow_faults(&mut ebpf, &kernel_types).map_err(explain)
+        };
         let adopt: &mut Iter = ebpf.program_mut("adopt").context("no adopt program")?.try_into()?;
-        adopt.load("task", &kernel_types?).map_err(|error| explain(error.into()))?;
+        adopt.load("task", &kernel_types).map_err(|error| explain(error.into()))?;
+        drop(kernel_types);
 
         // aya has parsed and dropped the kernel's types, which took some 20 MiB.
         super::release_free_memory();
@@ -146,7 +158,8 @@ impl Probes {
             for (name, tracepoint) in
                 [("cgroup_attach_task", "cgroup_attach_task"), ("cgroup_fork", "sched_process_fork")]
             {
-                let program = attach_program(&mut self.attacher.ebpf, name, tracepoint).map_err(explain)?;
+                let program =
+                    attach_tracepoint(&mut self.attacher.ebpf, name, tracepoint).map_err(explain)?;
                 self.totals.lifecycle_programs.push(program);
             }
         }
@@ -183,35 +196,34 @@ impl Attacher {
     }
 }
 
-struct Started {
-    multi: Option<MultiPrograms>,
-    lifecycle_programs: Vec<OwnedFd>,
-    host_memory: Result<OwnedFd>,
+/// Parsing types and verifying programs are most of the time that gputrace takes to start.
+fn alongside<A: Send, B>(elsewhere: impl FnOnce() -> A + Send, here: impl FnOnce() -> B) -> Result<(A, B)> {
+    thread::scope(|scope| {
+        let other = thread::Builder::new().spawn_scoped(scope, elsewhere).context(NO_THREAD)?;
+        let own = here();
+        Ok((other.join().unwrap_or_else(|panic| resume_unwind(panic)), own))
+    })
 }
 
-/// Attaches the programs that run whatever the job does.
-fn start(ebpf: &mut Ebpf, has_faults: bool) -> Result<Started> {
-    let multi = MultiPrograms::new(OBJECT, ebpf, Uprobe::CallEntered.name())?;
-    let mut attach = |name| attach_tracepoint(ebpf, name).map_err(explain);
+/// Returns the programs whose every run matters.
+fn follow_processes(ebpf: &mut Ebpf) -> Result<Vec<OwnedFd>> {
+    let mut attach = |name| attach_tracepoint(ebpf, name, name).map_err(explain);
     // Exits first: a process must not be able to join the tree and leave it unseen.
     let lifecycle = ["sched_process_exit", "sched_process_exec", "sched_process_fork"];
     let lifecycle_programs = lifecycle.into_iter().map(&mut attach).collect::<Result<_>>()?;
     attach("signal_deliver")?;
     // Only a kernel built without the out-of-memory killer lacks it.
     let _ = attach("mark_victim");
-    let host_memory = if has_faults {
-        attach("rss_stat")
-    } else {
-        Err(anyhow!("this kernel counts resident memory in a way that is not known"))
-    };
-    Ok(Started { multi, lifecycle_programs, host_memory })
+    Ok(lifecycle_programs)
 }
 
-fn attach_tracepoint(ebpf: &mut Ebpf, name: &str) -> Result<OwnedFd> {
-    attach_program(ebpf, name, name)
+fn follow_faults(ebpf: &mut Ebpf, kernel_types: &Btf) -> Result<()> {
+    let program: &mut BtfTracePoint = ebpf.program_mut("rss_stat").context("no such program")?.try_into()?;
+    program.load("rss_stat", kernel_types)?;
+    program.attach().map(drop).context("cannot attach to rss_stat")
 }
 
-fn attach_program(ebpf: &mut Ebpf, name: &str, tracepoint: &str) -> Result<OwnedFd> {
+fn attach_tracepoint(ebpf: &mut Ebpf, name: &str, tracepoint: &str) -> Result<OwnedFd> {
     let program: &mut RawTracePoint = ebpf.program_mut(name).context("no such program")?.try_into()?;
     program.load()?;
     program.attach(tracepoint).with_context(|| format!("cannot attach to {tracepoint}"))?;

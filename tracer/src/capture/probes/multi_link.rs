@@ -138,7 +138,7 @@ impl MultiPrograms {
         Ok(bpf(bpf_cmd::BPF_LINK_CREATE, &request)?)
     }
 
-    fn load(&mut self, name: &str) -> Result<BorrowedFd<'_>> {
+    pub fn load(&mut self, name: &str) -> Result<BorrowedFd<'_>> {
         if !self.loaded.contains_key(name) {
             let program = &self.object.programs[name];
             let instructions = &self.object.functions[&program.function_key()].instructions;

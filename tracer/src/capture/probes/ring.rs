@@ -6,7 +6,7 @@ use tracer_common::{
     maps::PageGauge,
     records::{self, Header, Kind, TorchTrigger},
 };
-use zerocopy::{FromBytes, TryFromBytes};
+use zerocopy::{FromBytes, FromZeros, IntoBytes, TryFromBytes};
 
 use super::{catalog::CATALOG, totals::resident};
 use crate::{
@@ -67,7 +67,11 @@ impl Translator {
     fn translate(&mut self, header: &Header, record: &[u8]) -> Option<What> {
         let (pid, thread) = (header.pid, header.thread as ThreadKey);
         let change = match Kind::try_read_from_bytes(&header.kind.to_ne_bytes()).ok()? {
-            Kind::Call => return self.call(records::Call::ref_from_bytes(record).ok()?),
+            Kind::Call => {
+                let mut call = records::Call::new_zeroed();
+                call.as_mut_bytes().get_mut(..record.len())?.copy_from_slice(record);
+                return self.call(&call);
+            }
             Kind::Tensor => return Some(What::Tensor { pid, change: self.tensor(record, false)? }),
             Kind::OutOfMemory => {
                 self.notifier.send(Notice::OutOfMemory(pid));

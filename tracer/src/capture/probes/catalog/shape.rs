@@ -156,7 +156,9 @@ impl Function {
         let first = fetch(0, 8);
         let (flags, result, detail) = match self.shape {
             Initialise => (CallCookie::URGENT, NONE, NONE),
-            Allocate(_) | AllocateOnStream | AllocateFromPool => (GROW, first, NONE),
+            Allocate(_) | AllocateOnStream => (GROW | CallCookie::BRIEF, first, NONE),
+            Free(0..3) => (CallCookie::SHRINKS | CallCookie::BRIEF, NONE, NONE),
+            AllocateFromPool => (GROW, first, NONE),
             AllocatePitched => (GROW, first, fetch(1, 8)),
             FlatArray => (GROW, first, fetch(1, 24)),
             DeepArray { .. } => (GROW, first, fetch(1, 40)),

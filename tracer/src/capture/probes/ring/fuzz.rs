@@ -27,7 +27,7 @@ const PID: u64 = 7;
 type Record = (Kind, Vec<u64>);
 
 fn call(row: usize, status: u64, values: [u64; 7 + CALL_DETAIL_WORDS]) -> Record {
-    (Kind::Call, [&[0], &values[..], &[0, row as u64 | status << 32]].concat())
+    (Kind::Call, [&[0, row as u64 | status << 32], &values[..], &[0]].concat())
 }
 
 fn words(bytes: &[u8], len_bytes: usize) -> Vec<u64> {
