@@ -13,7 +13,7 @@ use tracer_common::{
 };
 
 use crate::{
-    kernel::{current_tid, now_ns, read_user},
+    kernel::{Task, now_ns, read_user},
     native_stack, process, python_stack,
     ring::Record,
     shared::{WANTS_STACKS, clear, count_loss},
@@ -96,26 +96,22 @@ fn call_entered(context: ProbeContext) -> u32 {
 
 #[uretprobe]
 fn call_returned(context: RetProbeContext) -> u32 {
-    let Some(thread) = threads::find(current_tid()) else { return 0 };
-    let cookie = decode(cookie(&context));
+    let Some(thread) = threads::find(Task::current()) else { return 0 };
     let is_notable = context.ret::<u64>() as i32 != 0 || WANTS_STACKS.load() != 0;
     if is_notable && python_stack::may_run_python(thread.pid) {
         report_return_with_stack(&context, thread);
     } else {
-        report_return(&context, thread, cookie, 0);
+        report_return(&context, thread, 0);
     }
     0
 }
 
 /// The call that is returning, unless it is one made inside another.
 #[inline(always)]
-fn returning<'a>(
-    context: &RetProbeContext,
-    thread: &'a mut Thread,
-    cookie: CallCookie,
-) -> Option<&'a mut Pending> {
-    let pending =
-        if cookie.has(CallCookie::RUNTIME) { &mut thread.in_runtime } else { &mut thread.in_driver };
+fn returning<'a>(context: &RetProbeContext, thread: &'a mut Thread) -> Option<&'a mut Pending> {
+    // Mostly no call to the runtime is pending, and the cookie need not be asked for.
+    let is_runtime = thread.in_runtime.stack != 0 && decode(cookie(context)).has(CallCookie::RUNTIME);
+    let pending = if is_runtime { &mut thread.in_runtime } else { &mut thread.in_driver };
     let (_, stack) = position(context.regs);
     (pending.stack != 0 && stack >= pending.stack).then_some(pending)
 }
@@ -124,19 +120,18 @@ fn returning<'a>(
 #[inline(never)]
 fn report_return_with_stack(context: &RetProbeContext, thread: &mut Thread) {
     let python_stack = if is_growing(context, thread) { python_stack::capture(thread.pid) } else { 0 };
-    report_return(context, thread, decode(cookie(context)), python_stack);
+    report_return(context, thread, python_stack);
 }
 
 #[inline(never)]
 fn is_growing(context: &RetProbeContext, thread: &mut Thread) -> bool {
-    returning(context, thread, decode(cookie(context)))
-        .is_some_and(|pending| decode(pending.cookie).has(CallCookie::GROWS))
+    returning(context, thread).is_some_and(|pending| decode(pending.cookie).has(CallCookie::GROWS))
 }
 
 #[inline(always)]
-fn report_return(context: &RetProbeContext, thread: &mut Thread, own_cookie: CallCookie, python_stack: u64) {
+fn report_return(context: &RetProbeContext, thread: &mut Thread, python_stack: u64) {
     let ids = thread.ids();
-    let Some(pending) = returning(context, thread, own_cookie) else { return };
+    let Some(pending) = returning(context, thread) else { return };
     pending.stack = 0;
     let cookie = decode(pending.cookie);
     // The runtime call in which the driver was first seen has just been counted there.

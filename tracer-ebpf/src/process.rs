@@ -146,6 +146,8 @@ fn has_traced_ancestor(mut task: Task) -> bool {
 #[raw_tracepoint(tracepoint = "sched_process_fork")]
 fn sched_process_fork(context: RawTracePointContext) -> i32 {
     let child = Task(context.arg(1));
+    // In case the kernel skipped the exit of the last thread at that address.
+    threads::forget(child);
     let Some(parent) = current() else { return 0 };
     host_memory::count_threads(1);
     // A new thread has its process's id, so `join` passes over it.
@@ -164,9 +166,7 @@ fn sched_process_exec(context: RawTracePointContext) -> i32 {
     let Some(process) = current() else { return 0 };
     let task = Task::current();
     process.uses_driver = 0;
-    // A thread that is not the leader takes the leader's id as it execs.
-    threads::forget(context.arg::<u64>(1) as u32);
-    threads::forget(current_tid());
+    threads::forget(task);
     python_stack::forget_thread(current_tid());
     python_stack::renew(process.pid);
     torch::forget(process.pid);
@@ -189,7 +189,7 @@ fn sched_process_exec(context: RawTracePointContext) -> i32 {
 #[raw_tracepoint(tracepoint = "sched_process_exit")]
 fn sched_process_exit(context: RawTracePointContext) -> i32 {
     // First, since another thread may just have taken the process out of the tree.
-    let has_called = threads::forget(current_tid());
+    let has_called = threads::forget(Task::current());
     python_stack::forget_thread(current_tid());
     let Some(pid) = current().map(|process| process.pid) else { return 0 };
     host_memory::count_threads(-1);

@@ -7,7 +7,7 @@ use aya_ebpf::{macros::map, maps::Array};
 use tracer_common::{maps::scatter, records::CALL_ARGUMENTS};
 
 use crate::{
-    kernel::current_tid,
+    kernel::{Task, current_tid},
     process,
     shared::{count_loss, replace, swap},
 };
@@ -30,8 +30,10 @@ pub struct Pending {
 }
 
 pub struct Thread {
-    /// In the host's namespace; zero while the slot is free.
-    tid: i64,
+    /// The address of its `task_struct`, which the kernel gives with no call; zero while the slot is free.
+    task: i64,
+    /// In the host's namespace.
+    tid: u32,
     pub pid: u32,
     pub has_marked_process: u8,
     pub has_announced: u8,
@@ -45,7 +47,7 @@ impl Thread {
     /// The pid and the thread id.
     #[inline(always)]
     pub fn ids(&self) -> (u32, u32) {
-        (self.pid, self.tid as u32)
+        (self.pid, self.tid)
     }
 
     /// Whether this hit is the last one again, through another attachment to the same file. Two
@@ -62,45 +64,46 @@ impl Thread {
 
 /// The first of the thread's places that passes the test.
 #[inline(always)]
-fn search(tid: u32, is_wanted: impl Fn(&mut Thread) -> bool) -> Option<&'static mut Thread> {
-    let (first, step) = (scatter(tid.into(), SLOTS), tid.wrapping_mul(2) + 1);
+fn search(task: Task, is_wanted: impl Fn(&mut Thread) -> bool) -> Option<&'static mut Thread> {
+    let (first, step) = (scatter(task.0, SLOTS), (task.0 >> 6) as u32 | 1);
     (0..PLACES_A_THREAD).find_map(|place| {
         let slot = THREADS.get_ptr_mut(first.wrapping_add(place.wrapping_mul(step)) % SLOTS)?;
-        // SAFETY: an array's values live as long as the map, and only a slot's owner uses more than its id.
+        // SAFETY: an array's values live as long as the map, and only a slot's owner uses more than `task`.
         let thread = unsafe { &mut *slot };
         is_wanted(thread).then_some(thread)
     })
 }
 
+/// None unless it has made a probed call.
 #[inline(always)]
-pub fn find(tid: u32) -> Option<&'static mut Thread> {
-    search(tid, |thread| thread.tid == tid.into())
+pub fn find(task: Task) -> Option<&'static mut Thread> {
+    search(task, |thread| thread.task == task.0 as i64)
 }
 
 /// None outside the tree.
 #[inline(always)]
 pub fn current() -> Option<&'static mut Thread> {
-    let tid = current_tid();
-    find(tid).or_else(|| enrol(tid))
+    find(Task::current()).or_else(enrol)
 }
 
 #[inline(always)]
-fn enrol(tid: u32) -> Option<&'static mut Thread> {
+fn enrol() -> Option<&'static mut Thread> {
     let pid = process::current_or_joined();
     if pid == 0 {
         return None;
     }
-    let Some(thread) = search(tid, |thread| replace(&mut thread.tid, 0, tid.into()) == 0) else {
+    let task = Task::current();
+    let Some(thread) = search(task, |thread| replace(&mut thread.task, 0, task.0 as i64) == 0) else {
         count_loss();
         return None;
     };
     (thread.pid, thread.has_marked_process, thread.has_announced, thread.last_site) = (pid, 0, 0, 0);
-    (thread.in_driver.stack, thread.in_runtime.stack) = (0, 0);
+    (thread.tid, thread.in_driver.stack, thread.in_runtime.stack) = (current_tid(), 0, 0);
     Some(thread)
 }
 
 /// Says whether the thread had made a probed call.
 #[inline(never)]
-pub fn forget(tid: u32) -> bool {
-    find(tid).map(|thread| swap(&mut thread.tid, 0)).is_some()
+pub fn forget(task: Task) -> bool {
+    find(task).map(|thread| swap(&mut thread.task, 0)).is_some()
 }

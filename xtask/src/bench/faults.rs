@@ -22,19 +22,30 @@ pub fn run(rig: &Rig) -> Result<Outcome> {
     let gpu = rig.simulated_gpu()?;
     let idle = Process::spawn(&mut rig.command("cat"))?;
     let fault_ns = || Ok(1e9 * least_cpu_seconds(fault_pages)? / FAULTED_PAGES as f64);
-    let while_tracing = |pid| {
-        let (ns, _) = while_attached(rig, &gpu, pid, &[], fault_ns)?;
-        rig.take_report().map(|_| ns)
+    // Each figure comes just after an attach, since that changes which pages the kernel hands out.
+    let while_tracing = |(pid, options, has_empty_probe): (u64, &[&str], bool)| -> Result<f64> {
+        let measure = || {
+            let _floor = has_empty_probe.then(|| Floor::on_tracepoint(c"rss_stat")).transpose()?;
+            fault_ns()
+        };
+        let (ns, _) = while_attached(rig, &gpu, pid, options, measure)?;
+        if options.is_empty() { rig.take_report() } else { rig.take_unchecked_report() }.map(|_| ns)
     };
-    let rounds = rig.rounds(40);
+    let conditions: [(u64, &[&str], bool); 4] = [
+        (idle.pid(), &["--no-probes"], false),
+        (idle.pid(), &["--no-probes"], true),
+        (std::process::id().into(), &[], false),
+        (idle.pid(), &[], false),
+    ];
+    let rounds = rig.rounds(60);
     let (mut bare_ns, mut added_ns) = (Vec::new(), [const { Vec::new() }; 3]);
-    for _ in 0..rounds {
-        let before_ns = fault_ns()?;
-        let empty_ns = Floor::on_tracepoint(c"rss_stat").and_then(|_floor| fault_ns())?;
-        let probed_ns = [empty_ns, while_tracing(std::process::id().into())?, while_tracing(idle.pid())?];
-        let least_ns = before_ns.min(fault_ns()?);
-        added_ns.iter_mut().zip(probed_ns).for_each(|(samples, ns)| samples.push(ns - least_ns));
-        bare_ns.push(least_ns);
+    for round in 0..rounds {
+        let mut round_ns = [0.0; 4];
+        for turn in (round..round + conditions.len()).map(|turn| turn % conditions.len()) {
+            round_ns[turn] = while_tracing(conditions[turn])?;
+        }
+        added_ns.iter_mut().zip(&round_ns[1..]).for_each(|(samples, ns)| samples.push(ns - round_ns[0]));
+        bare_ns.push(round_ns[0]);
     }
     let [empty_ns, traced_ns, bystander_ns] = added_ns;
     let row = |work, target: f64, samples_ns: &[f64]| {
@@ -62,7 +73,7 @@ pub fn run(rig: &Rig) -> Result<Outcome> {
         method: format!(
             "a process maps, touches and unmaps {FAULTED_PAGES} pages, at {:.0} ns each with no probe. In each of \
              {rounds} rounds its least CPU time over {BLOCKS} blocks is taken with no probe, with an empty program \
-             on the same raw tracepoint, while traced, and while another process is. A figure is the rounds' \
+             on the same raw tracepoint, while traced, and while another process is, in rotating order. A figure is the rounds' \
              median with its 95% interval.",
             quantile(&bare_ns, 0.5)
         ),
