@@ -102,20 +102,9 @@ impl Probes {
                 let _ = multi.load(program.name());
             }
         };
-        let follow = || alongside(|| follow_processes(&mut ebpf), Btf::from_sys_fs);
-        let (lifecycle_programs, kernel_types) = alongside(verify_calls, follow)?.1?;
-        let (lifecycle_programs, kernel_types) = (lifecycle_programs?, kernel_types?);
-        let host_memory = if offsets.mm_rss_stride == 0 {
-            Err(anyhow!("this kernel counts resident memory in a way that is not known"))
-        } else {
-            follow_faults(&mut ebpf, &kernel_types).map_err(explain)
-        };
-        let adopt: &mut Iter = ebpf.program_mut("adopt").context("no adopt program")?.try_into()?;
-        adopt.load("task", &kernel_types).map_err(|error| explain(error.into()))?;
-        drop(kernel_types);
-
-        // aya has parsed and dropped the kernel's types, which took some 20 MiB.
-        super::release_free_memory();
+        let has_faults = offsets.mm_rss_stride != 0;
+        let ((), started) = alongside(verify_calls, || start(&mut ebpf, has_faults))?;
+        let (lifecycle_programs, host_memory) = started?;
 
         let address_spaces = take_map(&mut ebpf, "ADDRESS_SPACES")?;
         Ok(Self {
@@ -203,6 +192,23 @@ fn alongside<A: Send, B>(elsewhere: impl FnOnce() -> A + Send, here: impl FnOnce
         let own = here();
         Ok((other.join().unwrap_or_else(|panic| resume_unwind(panic)), own))
     })
+}
+
+/// Starts all but the uprobes. Returns the lifecycle programs, and whether faults are followed.
+fn start(ebpf: &mut Ebpf, has_faults: bool) -> Result<(Vec<OwnedFd>, Result<()>)> {
+    let (lifecycle_programs, kernel_types) = alongside(|| follow_processes(ebpf), Btf::from_sys_fs)?;
+    let (lifecycle_programs, kernel_types) = (lifecycle_programs?, kernel_types?);
+    let host_memory = if has_faults {
+        follow_faults(ebpf, &kernel_types).map_err(explain)
+    } else {
+        Err(anyhow!("this kernel counts resident memory in a way that is not known"))
+    };
+    let adopt: &mut Iter = ebpf.program_mut("adopt").context("no adopt program")?.try_into()?;
+    adopt.load("task", &kernel_types).map_err(|error| explain(error.into()))?;
+    // The types took some 20 MiB.
+    drop(kernel_types);
+    super::release_free_memory();
+    Ok((lifecycle_programs, host_memory))
 }
 
 /// Returns the programs whose every run matters.

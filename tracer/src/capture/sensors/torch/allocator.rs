@@ -84,6 +84,10 @@ impl Allocator {
         }
     }
 
+    pub fn is_found(&self) -> bool {
+        self.vector.is_some()
+    }
+
     /// None until PyTorch has set up its devices. `may_search` allows a slower look for them.
     pub fn read(&mut self, memory: &impl Memory, may_search: bool) -> Option<Devices> {
         let known = self.watch().vectors.into_iter().find_map(|vector| self.read_vector(memory, vector));
@@ -105,14 +109,13 @@ impl Allocator {
 
     /// Of each device that has been used and would stand still for long enough.
     pub fn free_blocks(&mut self, memory: &impl Memory) -> Vec<FreeBlocks> {
-        let allocators = self.used.clone();
         let mut spare_visits = free_blocks::MAX_VISITS;
         let read = |(ordinal, allocator)| {
             (0..WALK_ATTEMPTS).find_map(|_| {
                 free_blocks::read(memory, &mut self.decoder, ordinal, allocator, &mut spare_visits)
             })
         };
-        allocators.into_iter().filter_map(read).collect()
+        self.used.iter().copied().filter_map(read).collect()
     }
 
     fn read_vector(&mut self, memory: &impl Memory, vector: u64) -> Option<Devices> {

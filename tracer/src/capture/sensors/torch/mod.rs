@@ -125,6 +125,8 @@ impl TorchSensor {
         let memory = ProcessMemory(pid);
         let has_own_gpu = || sink.read(|ledger| ledger.uses_gpu(pid));
         match &process.state {
+            // PyTorch refuses to replace an allocator that has been used.
+            State::Followed(allocator) if allocator.is_found() => return,
             State::Followed(allocator)
                 if memory.read(process.pointer).is_none_or(|object: u64| object == allocator.object) =>
             {
