@@ -68,8 +68,8 @@ use libtest_mimic::Arguments;
 
 fn main() -> ExitCode {
     let mut arguments = Arguments::from_args();
-    // Tests hold gigabytes of memory and wait for polls, so more at once only adds noise.
-    arguments.test_threads.get_or_insert(2);
+    // Tests wait for polls about half of the time, and each may hold gigabytes of memory.
+    arguments.test_threads.get_or_insert(3);
     let modules = [
         launch::trials(),
         launch_signals::trials(),
