@@ -20,7 +20,7 @@ const MODULES: &[&str] = &["virtio_pci*", "virtio", "virtio_ring", "9p*", "netfs
 
 const TIME_LIMIT_S: u32 = 900;
 
-/// A virtual machine with no network. It reads the host's files, and its changes end with it.
+/// A virtual machine with no network but loopback. It reads the host's files, and its changes end with it.
 pub struct Guest {
     emulator: PathBuf,
     kernel: PathBuf,

@@ -37,3 +37,6 @@ pub struct KernelOffsets {
     /// From one counter to the next; zero when their type is not understood.
     pub mm_rss_stride: u32,
 }
+
+/// The stride of the plain resident counters that kernels had before 6.2.
+pub const PLAIN_COUNTER_BYTES: u32 = 8;

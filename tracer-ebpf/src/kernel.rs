@@ -7,7 +7,10 @@ use aya_ebpf::{
         generated::{bpf_get_current_task, bpf_ktime_get_ns},
     },
 };
-use tracer_common::{maps::State, offsets::KernelOffsets};
+use tracer_common::{
+    maps::State,
+    offsets::{KernelOffsets, PLAIN_COUNTER_BYTES},
+};
 
 #[unsafe(no_mangle)]
 // SAFETY: it holds only integers. The loader replaces the zeros.
@@ -194,6 +197,10 @@ impl TypedMemory {
     /// As [`Memory::pages`], but `counter` must be a constant.
     #[inline(always)]
     pub fn pages(self, counter: usize) -> i64 {
+        // Before Linux 6.2 the counters are of a type that the verifier cannot look into.
+        if offset!(mm_rss_stride) == PLAIN_COUNTER_BYTES.into() {
+            return self.address().pages(counter);
+        }
         self.load::<i64>(counter_offset(counter)).max(0)
     }
 }

@@ -27,6 +27,7 @@ const WITHOUT_PROBES: &[&str] = &["kernels::an_old_kernel_is_sampled_and_named"]
 
 /// One test for each thing that depends on the kernel. Emulation is too slow for them all.
 const WITH_PROBES: &[&str] = &[
+    "daemon::failed_allocations_are_counted_by_cause",
     "failures::a_kill_for_host_memory",
     "kernels::a_host_peak_just_before_exit",
     "kernels::a_host_peak_just_before_sigkill",

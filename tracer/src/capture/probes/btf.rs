@@ -4,7 +4,7 @@
 //! memory than all the rest of start-up. This keeps one position for each type instead.
 
 use anyhow::{Context, Result, ensure};
-use tracer_common::offsets::KernelOffsets;
+use tracer_common::offsets::{KernelOffsets, PLAIN_COUNTER_BYTES};
 use zerocopy::FromBytes;
 
 const MAGIC: u32 = 0xeb9f;
@@ -13,8 +13,6 @@ const STRUCT: u32 = 4;
 const UNION: u32 = 5;
 /// `typedef`, `volatile`, `const`, `restrict` and type tags: other names for the type they hold.
 const ALIASES: [u32; 5] = [8, 9, 10, 11, 18];
-/// Of the plain counters that kernels had before 6.2.
-pub const PLAIN_COUNTER_BYTES: u32 = 8;
 const THREAD_POINTER: &[&str] =
     if cfg!(target_arch = "x86_64") { &["thread", "fsbase"] } else { &["thread", "uw", "tp_value"] };
 

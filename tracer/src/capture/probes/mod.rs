@@ -25,7 +25,10 @@ use aya::{
 };
 use aya_log::EbpfLogger;
 use rustix::thread::CapabilitySet;
-use tracer_common::maps::{State, TorchWatch};
+use tracer_common::{
+    maps::{State, TorchWatch},
+    offsets::PLAIN_COUNTER_BYTES,
+};
 use zerocopy::IntoBytes;
 
 use super::{NO_THREAD, Settings, stacks::python::Interpreters, target::Target};
@@ -106,7 +109,9 @@ impl Probes {
         let ((), started) = alongside(verify_calls, || start(&mut ebpf, has_faults))?;
         let (lifecycle_programs, host_memory) = started?;
 
-        let address_spaces = take_map(&mut ebpf, "ADDRESS_SPACES")?;
+        // A map must stay open for the programs that are loaded later, so one of no use is not taken.
+        let address_spaces =
+            host_memory.is_ok().then(|| take_map(&mut ebpf, "ADDRESS_SPACES")).transpose()?;
         Ok(Self {
             ring: take_map(&mut ebpf, "RING")?,
             torch_watches: PidMap::take(&mut ebpf, "TORCH_WATCHES")?,
@@ -114,9 +119,9 @@ impl Probes {
             totals: KernelTotals {
                 state: take_map::<Array<_, _>>(&mut ebpf, "STATE")?,
                 recent_peak: take_map(&mut ebpf, "RECENT_PEAK")?,
-                address_spaces: host_memory.is_ok().then_some(address_spaces),
+                address_spaces,
                 lifecycle_programs,
-                thread_error_bytes: (offsets.mm_rss_stride == btf::PLAIN_COUNTER_BYTES)
+                thread_error_bytes: (offsets.mm_rss_stride == PLAIN_COUNTER_BYTES)
                     .then(super::sensors::host::thread_error_bytes),
                 most_threads: 0,
                 last_resident: None,
