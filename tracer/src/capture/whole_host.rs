@@ -53,6 +53,8 @@ impl Capture {
             },
         )?;
         capture.follow()?;
+        // Or a job that starts the moment we are ready could be taken for one that was already running.
+        std::thread::sleep(Duration::from_nanos(processes::tick_ns()));
         Ok(capture)
     }
 

@@ -169,9 +169,15 @@ impl TreeScanner {
     }
 }
 
-/// When the process started, on our clock, or a little before.
+/// The unit in which procfs gives a process's start.
+pub fn tick_ns() -> u64 {
+    1_000_000_000 / rustix::param::clock_ticks_per_second()
+}
+
+/// When the process started, on our clock, or up to a tick before.
 pub fn started_ns(pid: Pid) -> Option<u64> {
-    let age_ns = read_ns(rustix::time::ClockId::Boottime)
-        .saturating_sub(stat(pid)?.starttime * (1_000_000_000 / rustix::param::clock_ticks_per_second()));
-    Some(now_ns().saturating_sub(age_ns))
+    let since_boot_ns = stat(pid)?.starttime * tick_ns();
+    // In this order, a delay between the two clocks makes the start earlier and never later.
+    let now_ns = now_ns();
+    Some(now_ns.saturating_sub(read_ns(rustix::time::ClockId::Boottime).saturating_sub(since_boot_ns)))
 }
