@@ -70,7 +70,9 @@ fn assert_error(failed: &Value, truth: &Value, cause: &str, other_libraries_byte
 fn each_error_has_one_entry_and_its_cause(machine: Machine) -> Result<()> {
     let machine = machine.with("GPUSIM_DEVICES", "3");
     let neighbour = start_neighbour(&machine, 1)?;
-    let script = format!("{CAPACITY} overflow 8G device 1 {NEIGHBOUR} device 2 {LIMIT} sleep {POLLS_MS}");
+    // Only a poll at rest tells a context from a call under way, and none need come between the two errors.
+    let twice = format!("alloc first 1K sleep {POLLS_MS} {CAPACITY} overflow 8G");
+    let script = format!("{twice} device 1 {NEIGHBOUR} device 2 {LIMIT} sleep {POLLS_MS}");
     let report = machine.trace(&machine.tensors(&script))?;
     let outsider = json!([{
         "pid": neighbour.pid(), "name": "workload", "bytes": 8 * GIB + Gpu::CONTEXT_BYTES, "in_job": false,

@@ -20,6 +20,7 @@ pub fn trials() -> Vec<Trial> {
         the_oldest_files_make_room,
         a_restart_after_sigkill_loses_no_job_and_no_file,
         a_stopped_daemon_summarises_running_jobs_as_partial,
+        a_job_that_ends_unseen_may_have_used_pytorch,
         two_daemons_cannot_share_a_history,
     ];
     trials.extend(trials![&[NEEDS, &[Need::Program("setpriv")]].concat(); only_the_owner_opens_a_job]);
@@ -163,6 +164,23 @@ fn a_stopped_daemon_summarises_running_jobs_as_partial() -> Result<()> {
     host.stop(daemon, "TERM", 0)?;
     let report = open(&host, None, &["--job", &pid])?;
     report.tree().peak("gpu_allocations").assert_bytes(GIB).assert_quality("partial");
+    Ok(())
+}
+
+fn a_job_that_ends_unseen_may_have_used_pytorch() -> Result<()> {
+    let host = FleetHost::new(Machine::new()?)?;
+    let daemon = host.daemon(&[])?;
+    let script = r#"kill -STOP $0; while grep -L stopped /proc/$0/task/*/status | grep -q .; do :; done
+        "$@"; kill -CONT $0"#;
+    let mut job: Job = ["sh", "-c", script, &daemon.pid].map(Into::into).into();
+    job.extend(host.machine.script("say ready device 0 alloc a 1G"));
+    let (mut job, pid) = host.start_ready(&job)?;
+    job.finish(0)?;
+    await_file(&host, &pid, ".json")?;
+    let report = open(&host, None, &["--job", &pid])?;
+    report.tree().peak("gpu_allocations").assert_right_or_partial(GIB);
+    let tensors = report.tree().peak("torch_allocated");
+    assert_eq!(tensors.json["reason"], "a process ended before its libraries could be seen");
     Ok(())
 }
 

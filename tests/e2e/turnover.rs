@@ -11,6 +11,11 @@ use crate::harness::{Job, MODES, Machine, Need, Tracer, await_polls, torch_trial
 use crate::report::Report;
 use crate::safety::is_patched;
 
+/// Runs the job once the kernel's buffer of loaded libraries is full, so that its own go unheard. On one
+/// CPU, since each has a buffer.
+const AFTER_A_STORM: &str =
+    r#"taskset -pc "$(cut -d' ' -f39 /proc/$$/stat)" $$; for _ in $(seq 100); do env true; done; "$@""#;
+
 pub fn trials() -> Vec<Trial> {
     let mut trials = trials![&[Need::Root];
         a_storm_of_execs,
@@ -68,15 +73,11 @@ fn a_storm_of_execs() -> Result<()> {
     Ok(())
 }
 
-/// The storm fills the kernel's buffers of loaded libraries, so the driver's loading goes unheard.
 fn a_driver_that_is_hidden_by_a_storm() -> Result<()> {
     let machine = Machine::new()?.with("GPUSIM_INIT_MS", "150");
     machine.copy_in(&machine.simulator.library("libcuda.so.1"), "libvendored.so")?;
     let job = machine.script("driver ./libvendored.so device 0 alloc a 1G");
-    // On one CPU, since each has a buffer of its own.
-    let script =
-        r#"taskset -pc "$(cut -d' ' -f39 /proc/$$/stat)" $$; for _ in $(seq 100); do env true; done; "$@""#;
-    run_unwatched(&machine, script, job, "")?
+    run_unwatched(&machine, AFTER_A_STORM, job, "")?
         .finish()?
         .tree()
         .peak("gpu_allocations")
@@ -87,10 +88,12 @@ fn a_driver_that_is_hidden_by_a_storm() -> Result<()> {
 /// A smaller PyTorch that is seen must not pass for the tree's peak.
 fn a_pytorch_that_ends_unseen(machine: Machine) -> Result<()> {
     let smaller = machine.workloads.counters.to_string_lossy();
-    let mut tracer = run_unwatched(&machine, r#""$@""#, machine.tensors("alloc a 1G exit"), &smaller)?;
-    tracer.process.expect("ready")?;
-    await_polls();
-    tracer.finish()?.tree().peak("torch_allocated").assert_right_or_partial(GIB);
+    for script in [r#""$@""#, AFTER_A_STORM] {
+        let mut tracer = run_unwatched(&machine, script, machine.tensors("alloc a 1G exit"), &smaller)?;
+        tracer.process.expect("ready")?;
+        await_polls();
+        tracer.finish()?.tree().peak("torch_allocated").assert_right_or_partial(GIB);
+    }
     Ok(())
 }
 

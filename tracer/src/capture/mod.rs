@@ -269,6 +269,10 @@ impl Capture {
             let name = if vendor == Vendor::Nvidia { "NVML" } else { "the driver" };
             self.sink.source(vendor.source(), Some(format!("{name} stopped answering")));
         }
+        // The last sweep of procfs counts only if it is near the kernel's total, so that must be fresh.
+        if let Some(totals) = &self.kernel_totals {
+            totals.lock().read_tree(&self.sink);
+        }
         let (answer, links) = mpsc::channel();
         self.notifier.send(Notice::Finish(answer));
         let links = links.recv_timeout(FINISH_PATIENCE * 3).unwrap_or_else(|_| {

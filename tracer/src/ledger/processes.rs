@@ -92,7 +92,10 @@ impl Ledger {
                 true
             }),
             ProcessChange::Torch(_, TorchCoverage::Unreadable { reason }) if self.tree.has_ended(pid) => {
-                if self.tree.latest(pid).is_some_and(|process| !process.shares.is_empty()) {
+                let may_have_held = self.tree.latest(pid).is_some_and(|process| {
+                    !process.shares.is_empty() || process.gauges[Metric::GpuAllocations].doubt.is_some()
+                });
+                if may_have_held {
                     self.doubt_ended(pid, TORCH_METRICS, &reason);
                 }
             }

@@ -11,6 +11,7 @@ use crate::{
     model::{
         Pid,
         event::{Lateness, ProcessChange},
+        figure::Metric,
         host::Vendor,
         torch::TorchCoverage,
     },
@@ -117,10 +118,8 @@ impl Inspector {
             if self.is_live(pid) {
                 self.torch.add(&loaded, &mut self.discovery, &self.sink);
             } else {
-                let reason =
-                    "a process loaded PyTorch and ended before its counters could be read".to_owned();
-                let coverage = TorchCoverage::Unreadable { reason };
-                self.sink.process(pid, ProcessChange::Torch(loaded.torch_vendor(), coverage));
+                let reason = "a process loaded PyTorch and ended before its counters could be read";
+                self.doubt_torch(pid, loaded.torch_vendor(), reason);
             }
         }
     }
@@ -144,7 +143,7 @@ impl Inspector {
         problem.into_iter().for_each(|reason| self.sink.process(pid, ProcessChange::Unsupported { reason }));
     }
 
-    fn is_live(&self, pid: Pid) -> bool {
+    pub(super) fn is_live(&self, pid: Pid) -> bool {
         self.sink.read(|ledger| ledger.tree.live.contains_key(&pid))
     }
 
@@ -166,22 +165,35 @@ impl Inspector {
     /// Word of the libraries that were loaded from `since_ns` on was lost, and a process that has
     /// ended cannot be asked.
     pub(super) fn doubt_unheard(&self, since_ns: u64) {
+        const REASON: &str = "gputrace fell behind, and a process ended before its libraries could be seen";
         if now_ns() < since_ns + DRIVER_START_NS {
             return;
         }
-        let unheard = self.sink.read(|ledger| {
-            let mut unseen = ledger.tree.ended.iter().filter(|process| process.shares.is_empty());
-            let had_time = unseen
-                .rfind(|process| process.ended_ns > Some(process.started_ns.max(since_ns) + DRIVER_START_NS));
-            had_time.map(|process| process.pid)
+        let unheard: Vec<_> = self.sink.read(|ledger| {
+            let suspects = ledger.tree.ended.iter().filter(|process| {
+                process.ended_ns > Some(process.started_ns.max(since_ns) + DRIVER_START_NS)
+                    && process.gauges[Metric::TorchAllocated].peak.is_none()
+            });
+            suspects.map(|process| (process.pid, !process.shares.is_empty())).collect()
         });
-        if let Some(pid) = unheard {
-            self.doubt(pid, "gputrace fell behind, and a process ended before its libraries could be seen");
+        for (pid, was_probed) in unheard {
+            if was_probed {
+                self.doubt_torch(pid, Vendor::default(), REASON);
+            } else {
+                self.doubt(pid, REASON);
+            }
         }
     }
 
+    /// Nothing is known of what the process held, through a driver or through PyTorch.
     pub(super) fn doubt(&self, pid: Pid, reason: &str) {
-        let (vendor, reason) = (Vendor::default(), reason.to_owned());
-        self.sink.process(pid, ProcessChange::ProbeFailed { vendor, reason });
+        let vendor = Vendor::default();
+        self.sink.process(pid, ProcessChange::ProbeFailed { vendor, reason: reason.to_owned() });
+        self.doubt_torch(pid, vendor, reason);
+    }
+
+    pub(super) fn doubt_torch(&self, pid: Pid, vendor: Vendor, reason: &str) {
+        let coverage = TorchCoverage::Unreadable { reason: reason.to_owned() };
+        self.sink.process(pid, ProcessChange::Torch(vendor, coverage));
     }
 }

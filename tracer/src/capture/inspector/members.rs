@@ -19,6 +19,7 @@ use crate::{
     model::{
         Pid,
         event::{ProcessChange, What},
+        host::Vendor,
     },
 };
 
@@ -50,6 +51,14 @@ impl Inspector {
         self.scan(pid, mapped_ns);
         if self.is_host() {
             self.read_memory_limit(pid);
+        }
+    }
+
+    /// Takes stock of a process that was found by its first call to a GPU library.
+    pub(super) fn meet(&mut self, pid: Pid) {
+        self.take_stock(pid, started_ns(pid));
+        if !self.is_live(pid) {
+            self.doubt_torch(pid, Vendor::default(), "a process ended before its libraries could be seen");
         }
     }
 

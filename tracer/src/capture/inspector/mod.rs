@@ -22,12 +22,7 @@ use super::{
     discover::{Discovery, loads::Loads},
     notice::{Notice, Notices},
     probes::attach::Links,
-    sensors::{
-        cgroup::Cgroup,
-        drivers::Drivers,
-        processes::{TreeScanner, started_ns},
-        torch::TorchSensor,
-    },
+    sensors::{cgroup::Cgroup, drivers::Drivers, processes::TreeScanner, torch::TorchSensor},
     sink::Sink,
     stacks::{python::Interpreters, unwinding::Unwinding},
     target::Target,
@@ -188,14 +183,15 @@ impl Inspector {
             self.consider(mapping, Some(mapped_ns));
         }
         let is_quiet = joined.is_empty() && initialising.is_empty();
-        joined.into_iter().for_each(|pid| self.take_stock(pid, started_ns(pid)));
+        joined.into_iter().for_each(|pid| self.meet(pid));
 
-        if let Some(since_ns) = heard.full_since_ns.filter(|_| !self.is_host()) {
-            self.doubt_unheard(since_ns);
-        }
         self.memo.is_behind |= heard.has_gap;
         if may_catch_up && std::mem::take(&mut self.memo.is_behind) {
             self.rescan_all();
+        }
+        // After the scan, which a process may not have lived to see.
+        if let Some(since_ns) = heard.full_since_ns.filter(|_| !self.is_host()) {
+            self.doubt_unheard(since_ns);
         }
         initialising.into_iter().for_each(|(pid, is_cuda)| self.driver_initialising(pid, is_cuda));
         self.resolve_devices();
