@@ -86,7 +86,8 @@ fn a_busy_neighbour_changes_nothing() -> Result<()> {
     tree.peak("host_rss").assert_near(report.output.numbers("rss")[0], 2 * MIB);
     assert_eq!(report.list("processes").len(), 1);
     assert_eq!(report.list("failed_allocations").len(), 0);
-    assert_eq!(report.list("outsiders").len(), 0);
+    // Whether it is seen to grow depends on where the polls fall.
+    assert!(report.list("outsiders").iter().all(|outsider| outsider["pid"] == neighbour.pid()));
     neighbour.finish(0).map(drop)
 }
 

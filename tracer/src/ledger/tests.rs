@@ -10,7 +10,7 @@ use crate::{
     model::{
         Pid, ThreadKey,
         call::{Call, ContextCall, Failure, MemoryKind, Via},
-        event::{Detail, Event, ProcessChange, Program, Run, TracedCall, What},
+        event::{Charge, Detail, Event, ProcessChange, Program, Run, TracedCall, What},
         figure::{Metric, Quality},
         host::{Device, Host, Source, Vendor},
         stack::{Caller, Origin},
@@ -200,6 +200,36 @@ fn a_peak_that_an_unplaced_block_was_part_of_is_not_exact() {
     let figure = &report(events).tree.peak[&Metric::GpuAllocations];
     assert_eq!((figure.bytes, figure.quality), (Some(4096), Quality::Partial));
     assert!(figure.reason.as_ref().unwrap().starts_with("--devices"), "{figure:?}");
+}
+
+#[test]
+fn a_poll_between_a_free_and_the_end_of_the_next_allocation_loses_nothing() {
+    const CONTEXT_BYTES: u64 = 300 << 20;
+    const BYTES: u64 = 20 << 20;
+    let take = |bytes, entered_ns| {
+        let taken = Call::Allocate { kind: MemoryKind::Device, address: bytes, bytes, via: Via::Thread };
+        let What::Call(traced) = call(FIRST_PID, 0, taken) else { unreachable!() };
+        What::Call(TracedCall { entered_ns, ..traced })
+    };
+    let mut events = events(&RandomJob::new(&[], false), Vec::new());
+    // An event's time is its place in the list.
+    let poll = |events: &mut Vec<What>| {
+        let charge = Charge { device: 0, pid: FIRST_PID, name: None, bytes: Some(CONTEXT_BYTES + BYTES) };
+        let began_ns = events.len() as u64 + 1;
+        events.push(What::Charges { vendor: Vendor::Nvidia, began_ns, charges: vec![charge] });
+    };
+    events.push(What::Source { source: Source::Nvml, problem: None });
+    events.extend([
+        call(FIRST_PID, 0, Call::Context(ContextCall::Set { context: context(0) })),
+        take(BYTES, 0),
+    ]);
+    poll(&mut events);
+    events.push(call(FIRST_PID, 0, Call::Free { address: BYTES }));
+    let entered_ns = events.len() as u64;
+    // The excess is either the free, unfinished, or the allocation that is under way; not both.
+    poll(&mut events);
+    events.push(take(2 * BYTES, entered_ns));
+    assert_eq!(report(events).tree.peak[&Metric::GpuProcess].bytes, Some(CONTEXT_BYTES + 2 * BYTES));
 }
 
 proptest! {

@@ -185,7 +185,7 @@ impl GpuProcess {
             self.sight == Sight::Whole && total_bytes > 0 && total_bytes < before.allocations_bytes;
         self.charges.short_readings = if is_short { self.charges.short_readings + 1 } else { 0 };
         self.charges.has_disagreed |= self.charges.short_readings >= 2;
-        let surprise_bytes = (total_bytes - before.charged_bytes).max(0);
+        let mut surprise_bytes = (total_bytes - before.charged_bytes).max(0);
         let maybe_unfinished = self.charges.last_free.filter(|free| free.bytes <= surprise_bytes);
         let is_first = before.charged_processes == 0;
         if is_first && maybe_unfinished.is_some_and(|free| began_ns - free.at_ns < FREE_SETTLES_NS) {
@@ -197,6 +197,8 @@ impl GpuProcess {
         self.charges.last_free = maybe_unfinished.filter(|_| !is_first);
         if let Some(free) = self.charges.last_free {
             self.accounts[free.account].polled_bytes += free.bytes;
+            // Or an allocation that is under way would be taken off a second time.
+            surprise_bytes -= free.bytes;
         }
         if self.charges.likely_peak_bytes.is_none() && total_bytes > 0 {
             let overhead_bytes = (total_bytes - before.allocations_bytes).max(0) as u64;
