@@ -89,12 +89,12 @@ fn kfd_and_fdinfo_are_never_added() -> Result<()> {
         host.add_amd(1, 128)?;
         host.set(128, "power/control", "auto")?;
         let (mut tracer, pid) = host.launch("hipMalloc &a 1G")?;
-        tracer.process.send("fork")?;
-        let child = tracer.process.expect("child")?.parse()?;
-        tracer.process.expect("done")?;
         host.charge(pid, 128, GIB + 200 * MIB)?;
         host.charge(std::process::id().into(), 128, 4 * GIB)?;
         host.open(pid, &[(128, &fdinfo(7, 1 << 20))])?;
+        tracer.process.send("fork")?;
+        let child = tracer.process.expect("child")?.parse()?;
+        tracer.process.expect("done")?;
         // The child has its parent's client, and one of its own for graphics.
         host.open(child, &[(128, &fdinfo(7, 1 << 20)), (128, &fdinfo(8, 50 << 10))])?;
         host.set(128, "mem_info_vram_used", 6 * GIB)?;

@@ -16,7 +16,8 @@ const GIB: u64 = 1024 * MIB;
 const SPLIT: &str = "alloc whole 12G free whole alloc a 5G alloc wedge 2G alloc b 5G free a free b";
 const LIMIT: &str = "alloc kept 1G fraction 0.25 overflow 6G";
 const NEIGHBOUR: &str = "alloc kept 1G overflow 10G";
-const CAPACITY: &str = "alloc kept 10G alloc small 1K other-library 128M overflow 8G";
+/// Leaves too little for 8 GiB more.
+const FILL: &str = "alloc kept 10G alloc small 1K other-library 128M";
 
 pub fn trials() -> Vec<Trial> {
     let versions = Torch::versions();
@@ -71,7 +72,7 @@ fn each_error_has_one_entry_and_its_cause(machine: Machine) -> Result<()> {
     let machine = machine.with("GPUSIM_DEVICES", "3");
     let neighbour = start_neighbour(&machine, 1)?;
     // Only a poll at rest tells a context from a call under way, and none need come between the two errors.
-    let twice = format!("alloc first 1K sleep {POLLS_MS} {CAPACITY} overflow 8G");
+    let twice = format!("{FILL} sleep {POLLS_MS} overflow 8G overflow 8G");
     let script = format!("{twice} device 1 {NEIGHBOUR} device 2 {LIMIT} sleep {POLLS_MS}");
     let report = machine.trace(&machine.tensors(&script))?;
     let outsider = json!([{
@@ -168,7 +169,7 @@ fn a_sibling_is_no_neighbour() -> Result<()> {
 
 /// It catches one error and goes on, and then dies of another.
 fn the_job_behaves_as_untraced(machine: Machine) -> Result<()> {
-    let job = machine.tensors(&format!("{CAPACITY} alloc more 1G report alloc fatal 7G"));
+    let job = machine.tensors(&format!("{FILL} overflow 8G alloc more 1G report alloc fatal 7G"));
     let without_pid = |output: &Output| {
         let pid = output.numbers("out-of-memory")[0];
         let text = output.stdout.join("\n");

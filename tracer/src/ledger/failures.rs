@@ -172,13 +172,15 @@ impl Ledger {
                 entry.others.retain(|other| other.is_in_job);
                 entry.others.extend(outsiders);
             }
-            // The figure carried up to the failure is off if a call was under way at the poll before.
-            if let Some(now) = usage.filter(|now| now.charged_processes > 0)
-                && (entry.usage.charged_processes == 0 || entry.usage.footprint_bytes == now.footprint_bytes)
-            {
-                entry.usage.charged_bytes =
-                    entry.usage.footprint_bytes + (now.charged_bytes - now.footprint_bytes).max(0);
-                entry.usage.charged_processes = 1;
+            let Some(now) = usage.filter(|now| now.charged_processes > 0) else { continue };
+            let then = &mut entry.usage;
+            let revised_bytes = then.footprint_bytes + (now.charged_bytes - now.footprint_bytes).max(0);
+            // The figure carried up to the failure is too low if a call was under way at the poll before.
+            // So may this one be if the job has grown, and after frees it may hold a pool's slack.
+            if then.charged_processes == 0 || now.footprint_bytes == then.footprint_bytes {
+                (then.charged_bytes, then.charged_processes) = (revised_bytes, 1);
+            } else if now.footprint_bytes > then.footprint_bytes {
+                then.charged_bytes = then.charged_bytes.max(revised_bytes);
             }
         }
     }

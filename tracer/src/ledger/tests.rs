@@ -61,6 +61,17 @@ fn allocation(block: Block) -> Vec<Call> {
     calls
 }
 
+fn refusal() -> Call {
+    Call::Fail(Failure {
+        function: "allocate".into(),
+        kind: MemoryKind::Device,
+        bytes: 1 << 40,
+        error_code: 2,
+        is_out_of_memory: true,
+        via: Via::Thread,
+    })
+}
+
 fn calls(step: Step) -> Vec<Call> {
     vec![match step.action {
         Action::Allocate(block) => return allocation(block),
@@ -70,14 +81,7 @@ fn calls(step: Step) -> Vec<Call> {
         Action::Release(block) => Call::Release { handle: block.handle as u64 },
         Action::Unmap(block) => Call::Unmap { address: address(block), bytes: block.bytes },
         Action::Reset => Call::Context(ContextCall::ResetPrimary { ordinal: step.device as u32 }),
-        Action::Refuse => Call::Fail(Failure {
-            function: "allocate".into(),
-            kind: MemoryKind::Device,
-            bytes: 1 << 40,
-            error_code: 2,
-            is_out_of_memory: true,
-            via: Via::Thread,
-        }),
+        Action::Refuse => refusal(),
         Action::Exec | Action::Exit => return Vec::new(),
     }]
 }
@@ -202,34 +206,58 @@ fn a_peak_that_an_unplaced_block_was_part_of_is_not_exact() {
     assert!(figure.reason.as_ref().unwrap().starts_with("--devices"), "{figure:?}");
 }
 
+const CONTEXT_BYTES: u64 = 300 << 20;
+const BLOCK_BYTES: u64 = 20 << 20;
+
+/// One process on one polled device. An event's time is its place in the list.
+struct Polled(Vec<What>);
+
+impl Polled {
+    fn new() -> Self {
+        let mut events = events(&RandomJob::new(&[], false), Vec::new());
+        events.push(What::Source { source: Source::Nvml, problem: None });
+        events.push(call(FIRST_PID, 0, Call::Context(ContextCall::Set { context: context(0) })));
+        Self(events)
+    }
+
+    fn call(mut self, made: Call) -> Self {
+        self.0.push(call(FIRST_PID, 0, made));
+        self
+    }
+
+    /// The call was entered just before the last event. Its size is also its address.
+    fn take(self, bytes: u64) -> Self {
+        let now_ns = self.0.len() as u64;
+        let mut this =
+            self.call(Call::Allocate { kind: MemoryKind::Device, address: bytes, bytes, via: Via::Thread });
+        if let Some(What::Call(traced)) = this.0.last_mut() {
+            traced.entered_ns = now_ns - 1;
+        }
+        this
+    }
+
+    fn poll(mut self, bytes: u64) -> Self {
+        let charges = vec![Charge { device: 0, pid: FIRST_PID, name: None, bytes: Some(bytes) }];
+        self.0.push(What::Charges { vendor: Vendor::Nvidia, began_ns: self.0.len() as u64 + 1, charges });
+        self
+    }
+}
+
+/// The poll's excess is either the free, unfinished, or the allocation that is under way; not both.
 #[test]
 fn a_poll_between_a_free_and_the_end_of_the_next_allocation_loses_nothing() {
-    const CONTEXT_BYTES: u64 = 300 << 20;
-    const BYTES: u64 = 20 << 20;
-    let take = |bytes, entered_ns| {
-        let taken = Call::Allocate { kind: MemoryKind::Device, address: bytes, bytes, via: Via::Thread };
-        let What::Call(traced) = call(FIRST_PID, 0, taken) else { unreachable!() };
-        What::Call(TracedCall { entered_ns, ..traced })
-    };
-    let mut events = events(&RandomJob::new(&[], false), Vec::new());
-    // An event's time is its place in the list.
-    let poll = |events: &mut Vec<What>| {
-        let charge = Charge { device: 0, pid: FIRST_PID, name: None, bytes: Some(CONTEXT_BYTES + BYTES) };
-        let began_ns = events.len() as u64 + 1;
-        events.push(What::Charges { vendor: Vendor::Nvidia, began_ns, charges: vec![charge] });
-    };
-    events.push(What::Source { source: Source::Nvml, problem: None });
-    events.extend([
-        call(FIRST_PID, 0, Call::Context(ContextCall::Set { context: context(0) })),
-        take(BYTES, 0),
-    ]);
-    poll(&mut events);
-    events.push(call(FIRST_PID, 0, Call::Free { address: BYTES }));
-    let entered_ns = events.len() as u64;
-    // The excess is either the free, unfinished, or the allocation that is under way; not both.
-    poll(&mut events);
-    events.push(take(2 * BYTES, entered_ns));
-    assert_eq!(report(events).tree.peak[&Metric::GpuProcess].bytes, Some(CONTEXT_BYTES + 2 * BYTES));
+    let held_bytes = CONTEXT_BYTES + BLOCK_BYTES;
+    let freed = Polled::new().take(BLOCK_BYTES).poll(held_bytes).call(Call::Free { address: BLOCK_BYTES });
+    let report = report(freed.poll(held_bytes).take(2 * BLOCK_BYTES).0);
+    assert_eq!(report.tree.peak[&Metric::GpuProcess].bytes, Some(CONTEXT_BYTES + 2 * BLOCK_BYTES));
+}
+
+#[test]
+fn a_context_that_came_just_before_a_failure_is_held_though_the_job_goes_on() {
+    let failed = Polled::new().take(BLOCK_BYTES).poll(BLOCK_BYTES).call(refusal());
+    let report = report(failed.take(2 * BLOCK_BYTES).poll(CONTEXT_BYTES + 3 * BLOCK_BYTES).0);
+    let held = report.failed_allocations[0].held.as_ref().unwrap();
+    assert_eq!(held.context_and_rest_bytes, Some(CONTEXT_BYTES));
 }
 
 proptest! {
