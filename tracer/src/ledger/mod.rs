@@ -201,7 +201,9 @@ impl Ledger {
 
     /// Whether some process's figure from the driver no longer holds.
     pub fn wants_charges(&self) -> bool {
-        self.totals.tree.usage.uncharged_processes > 0 || self.failures.awaits_charges()
+        self.totals.tree.usage.uncharged_processes > 0
+            || self.failures.awaits_charges()
+            || self.tree.live.values().flat_map(|live| &live.gpus).any(GpuProcess::wants_charges)
     }
 
     fn gpus(&self, pid: Pid) -> &[GpuProcess] {

@@ -236,6 +236,12 @@ impl Polled {
         this
     }
 
+    fn wants_a_poll(&self) -> bool {
+        let mut ledger = Ledger::default();
+        self.0.iter().cloned().zip(1..).for_each(|(what, at_ns)| ledger.apply(Event { at_ns, what }));
+        ledger.wants_charges()
+    }
+
     fn poll(mut self, bytes: u64) -> Self {
         let charges = vec![Charge { device: 0, pid: FIRST_PID, name: None, bytes: Some(bytes) }];
         self.0.push(What::Charges { vendor: Vendor::Nvidia, began_ns: self.0.len() as u64 + 1, charges });
@@ -250,6 +256,17 @@ fn a_poll_between_a_free_and_the_end_of_the_next_allocation_loses_nothing() {
     let freed = Polled::new().take(BLOCK_BYTES).poll(held_bytes).call(Call::Free { address: BLOCK_BYTES });
     let report = report(freed.poll(held_bytes).take(2 * BLOCK_BYTES).0);
     assert_eq!(report.tree.peak[&Metric::GpuProcess].bytes, Some(CONTEXT_BYTES + 2 * BLOCK_BYTES));
+}
+
+#[test]
+fn a_context_that_cannot_be_told_from_a_call_under_way_is_polled_again() {
+    assert!(Polled::new().wants_a_poll());
+    let guessed = Polled::new().poll(CONTEXT_BYTES).take(BLOCK_BYTES);
+    assert!(guessed.wants_a_poll());
+    let settled = guessed.poll(CONTEXT_BYTES + BLOCK_BYTES);
+    assert!(!settled.wants_a_poll());
+    // An excess of just the call's size is that call.
+    assert!(!settled.poll(CONTEXT_BYTES + 3 * BLOCK_BYTES).take(2 * BLOCK_BYTES).wants_a_poll());
 }
 
 #[test]

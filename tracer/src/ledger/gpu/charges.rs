@@ -40,6 +40,8 @@ pub struct Charges {
     /// When a reading exceeded the figure carried up to it, and by how much; the latest few. A
     /// call that spans several polls shows in the first, and returns after the last.
     surprises: VecDeque<(u64, i64)>,
+    /// A call was taken to be in the last reading, whose excess may have been something else.
+    has_guessed: bool,
     /// The latest call, if it was a free.
     last_free: Option<Free>,
     /// What the peak would have been had the first reading's overhead been known from the start.
@@ -101,6 +103,7 @@ impl Charges {
         }
         for (_, surprise_bytes) in self.surprises.iter_mut().filter(|(polled_ns, _)| entered_ns < *polled_ns)
         {
+            self.has_guessed |= ![0, block.bytes as i64].contains(surprise_bytes);
             cover(surprise_bytes);
         }
     }
@@ -141,6 +144,11 @@ impl GpuProcess {
         if self.charges.last_free.take().is_some() {
             self.changed_ns = at_ns;
         }
+    }
+
+    /// Whether a context may be missing from the carried figure.
+    pub fn wants_charges(&self) -> bool {
+        self.evidence.may_have_new_device || self.charges.has_guessed
     }
 
     pub fn was_charged_since(&self, at_ns: u64) -> bool {
@@ -216,7 +224,7 @@ impl GpuProcess {
             self.charges.surprises.pop_front();
         }
         self.charges.began_ns = began_ns;
-        self.evidence.may_have_new_device = false;
+        (self.evidence.may_have_new_device, self.charges.has_guessed) = (false, false);
         self.place_accounts(totals);
     }
 }
