@@ -8,7 +8,7 @@ const INTRODUCTION: &str = "# Cost
 
 `cargo xtask bench` measures each figure beside its baseline in one run, and writes this page. `cargo xtask bench NAME`
 runs one benchmark and rewrites only its parts. No figure is from a real GPU, whose kernels would make each step longer
-and the shares smaller.
+and the shares smaller. [The floors](floors.md) has a profile for each target that is missed.
 ";
 const HEADER: &str = "| Name | Work | Target | Measured | Result |\n|---|---|---|---|---|\n";
 const METHOD: &str = "Method";
