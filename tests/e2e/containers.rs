@@ -109,11 +109,13 @@ fn the_cgroups_own_figures_are_shown() -> Result<()> {
 
 fn page_cache_is_shown_apart() -> Result<()> {
     let (machine, cgroup) = (Machine::new()?, Cgroup::new()?);
-    let script = "echo ready; read _; dd if=/dev/zero of=file bs=1M count=128";
-    let report = trace_limited(&machine, &cgroup, ["sh", "-c", script].map(Into::into).into())?;
+    // On tmpfs, since the kernel may drop a disk file's pages at any moment.
+    let file = tempfile::NamedTempFile::new_in("/dev/shm")?;
+    let script = format!("echo ready; read _; dd if=/dev/zero of={} bs=1M count=48", file.path().display());
+    let report = trace_limited(&machine, &cgroup, ["sh", "-c", &script].map(Into::into).into())?;
     report.tree().peak("host_rss").assert_near(5 * MIB, 4 * MIB);
     let cache_bytes = report.json["cgroup"]["page_cache_bytes"].as_u64().unwrap_or(0);
-    assert!(cache_bytes.abs_diff(128 * MIB) < 8 * MIB, "{}", report.json["cgroup"]);
+    assert!(cache_bytes.abs_diff(48 * MIB) < 8 * MIB, "{}", report.json["cgroup"]);
     assert_mentions(&report.output, &["is page cache"]);
     Ok(())
 }

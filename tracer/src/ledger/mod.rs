@@ -199,7 +199,7 @@ impl Ledger {
         self.gpus(pid).iter().any(GpuProcess::is_in_use)
     }
 
-    /// Whether some process's figure from the driver no longer holds.
+    /// Whether some process's figure from the driver no longer holds, or may lack a context.
     pub fn wants_charges(&self) -> bool {
         self.totals.tree.usage.uncharged_processes > 0
             || self.failures.awaits_charges()
