@@ -26,6 +26,7 @@ pub fn trials() -> Vec<Trial> {
         a_driver_that_gives_no_figures_leaves_its_series_out,
         a_library_that_cannot_be_probed_takes_its_source_down,
         failed_allocations_are_counted_by_cause,
+        a_failure_is_explained_however_rare_the_polls,
     ];
     trials.extend(trials![&[NEEDS, &[Need::MemoryCgroup]].concat(); a_kill_for_host_memory_is_counted]);
     trials.extend(torch_trials![&Torch::versions()[..1], &MODES[..1]; pytorchs_figures_are_exported]);
@@ -171,6 +172,17 @@ fn failed_allocations_are_counted_by_cause() -> Result<()> {
     assert_eq!(scrape.select(FAILURES, &[]).iter().map(|series| series.value).sum::<f64>(), 3.0, "{scrape}");
     scrape.assert(PEAK, &[("workload", &holder)], 8 * GIB);
     Ok(())
+}
+
+fn a_failure_is_explained_however_rare_the_polls() -> Result<()> {
+    let host = FleetHost::new(Machine::new()?)?;
+    let daemon = host.daemon(&["--interval", "5s"])?;
+    let _holder = host.start_ready(&host.machine.script("device 0 alloc a 8G wait ready"))?;
+    let (mut job, pid) =
+        host.start_ready(&host.machine.script("device 0 wait ready try alloc a 10G wait crowded"))?;
+    daemon.await_value(CHARGED, &[("workload", &pid)], Gpu::CONTEXT_BYTES)?;
+    job.advance_to("crowded")?;
+    daemon.await_value(FAILURES, &[("workload", &pid), ("cause", "neighbour")], 1).map(drop)
 }
 
 fn a_kill_for_host_memory_is_counted() -> Result<()> {

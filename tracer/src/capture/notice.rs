@@ -57,6 +57,10 @@ impl Notifier {
     pub fn ask_drivers(&self) {
         self.drivers.list_soon();
     }
+
+    pub fn note_refusal(&self) {
+        self.drivers.note_refusal();
+    }
 }
 
 impl Notices {

@@ -16,6 +16,7 @@ use crate::{
     ledger::Ledger,
     model::{
         Pid,
+        call::Call,
         event::{DeviceTotal, Event, ProcessChange, Run, TracedCall, What},
         host::Vendor,
         stack::Caller,
@@ -109,10 +110,18 @@ impl Fleet {
                 self.members.insert(*pid, serial);
                 self.give(*pid, event.what.clone(), at_ns);
             }
-            What::Call(TracedCall { pid, origin, .. }) => {
+            What::Call(TracedCall { pid, vendor, origin, call, .. }) => {
+                if matches!(call, Call::Fail(failure) if failure.is_device_full()) {
+                    self.introduce_neighbours(*pid, *vendor, host, at_ns);
+                }
                 self.give_with_stack(*pid, origin.caller, event, host)
             }
-            What::OutOfMemory { pid, refusal, .. } => self.give_with_stack(*pid, refusal.caller, event, host),
+            What::OutOfMemory { pid, refusal, .. } => {
+                if let Some(live) = host.tree.live.get(pid) {
+                    self.introduce_neighbours(*pid, live.torch_vendor, host, at_ns);
+                }
+                self.give_with_stack(*pid, refusal.caller, event, host)
+            }
             What::Process { pid, .. } | What::FreeBlocks { pid, .. } => {
                 self.give(*pid, event.what.clone(), at_ns)
             }
@@ -130,12 +139,10 @@ impl Fleet {
             What::Charges { vendor, began_ns, charges } => {
                 let mut own = self.split(charges, |charge| charge.pid);
                 for (serial, workload) in &mut self.workloads {
-                    // Neighbours matter only to a failure, and telling everyone of everyone would be quadratic.
-                    let charges = if workload.ledger.failures.awaits_charges() {
-                        charges.clone()
-                    } else {
-                        own.remove(serial).unwrap_or_default()
-                    };
+                    if workload.ledger.failures.awaits_charges() {
+                        workload.meet_neighbours(*vendor, charges.clone(), at_ns);
+                    }
+                    let charges = own.remove(serial).unwrap_or_default();
                     workload.apply(What::Charges { vendor: *vendor, began_ns: *began_ns, charges }, at_ns);
                 }
             }
@@ -283,6 +290,15 @@ impl Fleet {
     fn give(&mut self, pid: Pid, what: What, at_ns: u64) {
         if let Some(workload) = self.members.get(&pid).and_then(|serial| self.workloads.get_mut(serial)) {
             workload.apply(what, at_ns);
+        }
+    }
+
+    /// Neighbours matter only to a failure, and telling everyone of everyone would be quadratic.
+    fn introduce_neighbours(&mut self, pid: Pid, vendor: Vendor, host: &Ledger, at_ns: u64) {
+        if let Some(workload) = self.members.get(&pid).and_then(|serial| self.workloads.get_mut(serial))
+            && !workload.knows_neighbours(vendor, at_ns)
+        {
+            workload.meet_neighbours(vendor, host.carried_charges(vendor), at_ns);
         }
     }
 

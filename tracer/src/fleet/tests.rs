@@ -124,10 +124,14 @@ impl Host {
         let Some(Keepsake::Recording(_, excerpt)) = self.tick_after(2000).pop() else {
             panic!("no recording")
         };
-        let mut ledger = Ledger::default();
-        excerpt.events().for_each(|event| ledger.apply(event));
-        Report::new(&ledger)
+        replay(&excerpt)
     }
+}
+
+fn replay(excerpt: &Excerpt) -> Report {
+    let mut ledger = Ledger::default();
+    excerpt.events().for_each(|event| ledger.apply(event));
+    Report::new(&ledger)
 }
 
 #[test]
@@ -176,6 +180,40 @@ fn a_failure_is_counted_only_once_its_cause_has_settled() {
     host.tick_after(2000);
     let expected = BTreeMap::from([(Cause::Capacity, 1), (Cause::Neighbour, 1)]);
     assert_eq!(host.snapshot().workloads[0].failures, expected);
+}
+
+#[test]
+fn a_failure_is_blamed_on_the_neighbours_of_that_moment_with_no_later_list() {
+    let (job, traced, untraced) = (1, 2, 3);
+    let mut host = Host::new();
+    host.start(job);
+    host.start(traced);
+    host.list(&[(job, GIB), (traced, GIB), (untraced, 3 * GIB)]);
+    let (kind, via) = (MemoryKind::Device, Via::Ordinal(0));
+    host.call(traced, Call::Allocate { kind, address: 2 * GIB, bytes: 4 * GIB, via });
+    host.refuse(job, 10 * GIB);
+    host.submit(What::Process { pid: traced, change: ProcessChange::Exited });
+
+    let keepsakes = host.tick_after(2000);
+    assert_eq!(host.snapshot().workloads[0].failures, BTreeMap::from([(Cause::Neighbour, 1)]));
+    let Some(Keepsake::Recording(_, excerpt)) = keepsakes.first() else { panic!("no recording") };
+    let failed = &replay(excerpt).failed_allocations[0];
+    let others = &failed.held.as_ref().expect("the device was full").other_processes;
+    assert_eq!(
+        Vec::from_iter(others.iter().map(|other| (other.pid, other.bytes))),
+        [(traced, 5 * GIB), (untraced, 3 * GIB)]
+    );
+}
+
+#[test]
+fn a_neighbour_that_held_still_is_not_said_to_have_grown() {
+    let mut host = Host::new();
+    host.start(1);
+    host.list(&[(1, GIB), (2, 8 * GIB)]);
+    host.refuse(1, 10 * GIB);
+    host.list(&[(1, GIB), (2, 8 * GIB)]);
+    let report = host.summary(1);
+    assert_eq!((report.failed_allocations[0].cause, report.outsiders.len()), (Cause::Neighbour, 0));
 }
 
 #[test]

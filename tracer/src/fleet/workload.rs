@@ -14,7 +14,7 @@ use crate::{
     ledger::Ledger,
     model::{
         call::Call,
-        event::{DeviceTotal, Event, ProcessChange, Run, TracedCall, What},
+        event::{Charge, DeviceTotal, Event, ProcessChange, Run, TracedCall, What},
         figure::Metric,
         host::Vendor,
         units::seconds,
@@ -27,6 +27,8 @@ use crate::{
 const AFTERMATH_NS: u64 = 1_500_000_000;
 /// A job that fails in a loop gets a recording no more often than this.
 const RECORDING_INTERVAL_NS: u64 = 60_000_000_000;
+/// And it is told of its neighbours no more often than this.
+const NEIGHBOURS_INTERVAL_NS: u64 = 10_000_000;
 
 /// Something to keep on disk.
 pub enum Keepsake {
@@ -78,6 +80,8 @@ pub struct Workload {
     rescued: Option<Excerpt>,
     recorded_ns: Option<u64>,
     emptied_ns: Option<u64>,
+    /// Until when what it was last told of each vendor's other users will do.
+    neighbours_until_ns: [u64; Vendor::ALL.len()],
 }
 
 impl Workload {
@@ -94,6 +98,7 @@ impl Workload {
             rescued: None,
             recorded_ns: None,
             emptied_ns: None,
+            neighbours_until_ns: Default::default(),
         };
         // It is read as it stands, and is never a recording that was cut short.
         workload.ledger.has_ended = true;
@@ -146,6 +151,17 @@ impl Workload {
             self.rescued.get_or_insert_with(|| journal.excerpt(self.ledger.now_ns));
         }
         journal.rotate(now_ns);
+    }
+
+    pub fn knows_neighbours(&self, vendor: Vendor, at_ns: u64) -> bool {
+        at_ns < self.neighbours_until_ns[vendor as usize]
+    }
+
+    /// `charges` are of the whole host.
+    pub fn meet_neighbours(&mut self, vendor: Vendor, mut charges: Vec<Charge>, at_ns: u64) {
+        charges.retain(|charge| !self.ledger.is_own(charge.pid, at_ns));
+        self.neighbours_until_ns[vendor as usize] = at_ns + NEIGHBOURS_INTERVAL_NS;
+        self.apply(What::Neighbours { vendor, charges }, at_ns);
     }
 
     /// Takes the readings of the devices that it uses.

@@ -4,7 +4,8 @@ use super::{Ledger, devices::DeviceId, gpu::DriverPart, scope::Usage};
 use crate::model::{
     Pid, ThreadKey,
     call::{Call, Failure, MemoryKind, Via},
-    event::TracedCall,
+    event::{Charge, TracedCall},
+    host::Vendor,
     stack::{Caller, Origin},
     torch::{FreeBlocks, TensorChange},
 };
@@ -220,6 +221,24 @@ impl Ledger {
             free_blocks: None,
             awaits_charges: is_explained,
         }
+    }
+
+    /// What the vendor's driver would list now: the last list, carried forward by the traced calls.
+    pub fn carried_charges(&self, vendor: Vendor) -> Vec<Charge> {
+        let mut charges = self.outsiders.latest[vendor as usize].clone();
+        for (&pid, live) in &self.tree.live {
+            for gpu in live.gpus.iter().filter(|gpu| gpu.vendor == vendor) {
+                charges.extend(gpu.devices().filter_map(|device| {
+                    Some(Charge {
+                        device: self.totals.devices[device].listing.as_ref()?.1.key,
+                        pid,
+                        name: Some(live.process.program.name.clone()),
+                        bytes: Some(gpu.usage(Some(device)).charged_bytes as u64),
+                    })
+                }));
+            }
+        }
+        charges
     }
 
     fn outsiders_on(&self, device: DeviceId) -> Vec<Occupant> {

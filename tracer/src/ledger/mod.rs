@@ -140,6 +140,7 @@ impl Ledger {
                 self.unsupported.insert(format!("utilisation is missing: {reason}"));
             }
             What::Charges { vendor, began_ns, charges } => self.charge(vendor, charges, began_ns, at_ns),
+            What::Neighbours { vendor, charges } => self.outsiders.latest[vendor as usize] = charges,
             What::ChargesMissing { vendor, reason } => self.miss_charges(vendor, reason),
             What::Cgroup(cgroup) => self.cgroup = Some(cgroup),
             What::TreeResident(resident) => self.follow_tree_resident(resident, at_ns),
@@ -202,7 +203,6 @@ impl Ledger {
     /// Whether some process's figure from the driver no longer holds, or may lack a context.
     pub fn wants_charges(&self) -> bool {
         self.totals.tree.usage.uncharged_processes > 0
-            || self.failures.awaits_charges()
             || self.tree.live.values().flat_map(|live| &live.gpus).any(GpuProcess::wants_charges)
     }
 
@@ -331,12 +331,17 @@ impl Ledger {
         }
     }
 
+    /// A process that has just exited may be listed a moment longer, and is no outsider.
+    pub fn is_own(&self, pid: Pid, at_ns: u64) -> bool {
+        self.tree.had(pid, at_ns.saturating_sub(LINGER_NS))
+    }
+
     fn charge(&mut self, vendor: Vendor, charges: Vec<Charge>, began_ns: u64, at_ns: u64) {
-        // A process that has just exited may be listed a moment longer, and is no outsider.
-        let (own, others): (Vec<_>, Vec<_>) = charges
-            .into_iter()
-            .partition(|charge| self.tree.had(charge.pid, at_ns.saturating_sub(LINGER_NS)));
-        self.outsiders.read(vendor, others);
+        let (own, others): (Vec<_>, Vec<_>) =
+            charges.into_iter().partition(|charge| self.is_own(charge.pid, at_ns));
+        if self.run.as_ref().is_none_or(|run| run.workload.is_none()) {
+            self.outsiders.read(vendor, others);
+        }
 
         let known =
             self.tree.live.iter().filter(|(_, live)| live.gpus.iter().any(|gpu| gpu.vendor == vendor));

@@ -97,6 +97,11 @@ pub enum What {
         began_ns: u64,
         charges: Vec<Charge>,
     },
+    /// What everyone else on the host holds. A workload's `Charges` are of its own processes alone.
+    Neighbours {
+        vendor: Vendor,
+        charges: Vec<Charge>,
+    },
     /// Some of what the vendor's driver lists may be the job's, and could not be used.
     ChargesMissing {
         vendor: Vendor,

@@ -135,11 +135,11 @@ fn shapes() -> Value {
         ["|", {"out_of_memory": {"pid": "$id", "thread": "$id", "refusal": tensor}},
             {"free_blocks": {"pid": "$id", "blocks": {"counters": counters, "sizes": ["*", ["$size", "$id"]],
                 "private_bytes": "$size"}}}]]);
+    let charges = json!(["*", {"device": "$id", "pid": "$id", "name": "$name", "bytes": ["|", null, "$size", "$size"]}]);
     let reading = json!(["|", {"tree_resident": resident},
         {"device_totals": {"vendor": "$vendor", "totals": ["*", {"device": "$id", "utilisation_percent": "$id",
             "memory": {"total_bytes": "$size", "reserved_bytes": "$size", "used_bytes": "$size", "free_bytes": "$size"}}]}},
-        {"charges": {"vendor": "$vendor", "began_ns": "$time", "charges": ["*", {"device": "$id", "pid": "$id",
-            "name": "$name", "bytes": ["|", null, "$size", "$size"]}]}},
+        {"charges": {"vendor": "$vendor", "began_ns": "$time", "charges": charges}},
         {"resident_sweep": ["*", {"pid": "$id", "bytes": "$size", "high_water_bytes": "$size"}]},
         {"sharing_sweep": ["*", {"pid": "$id", "rss_bytes": "$size", "pss_bytes": "$size", "uss_bytes": "$size",
             "is_forked_worker": "$flag"}]}]);
@@ -149,6 +149,7 @@ fn shapes() -> Value {
         ["|", began, {"lost": {"total": "$key"}}, {"sharing_sweep_skipped": {"reason": "$name"}},
             {"process": {"pid": "$id", "change": "exited"}}, {"resident_held_back": {"bytes": "$size"}},
             {"charges_missing": {"vendor": "$vendor", "reason": "$name"}},
+            {"neighbours": {"vendor": "$vendor", "charges": charges}},
             {"device_fault": {"vendor": "$vendor", "device": "$id", "fault": ["|", "memory", "utilisation"],
                 "reason": "$name"}},
             {"cgroup": {"path": "$name", "peak_bytes": "$key", "limit_bytes": "$key", "page_cache_bytes": "$key"}}]]);

@@ -63,7 +63,7 @@ pub fn is_plausible(event: &Event) -> bool {
                         fit([memory.total_bytes, memory.reserved_bytes, memory.used_bytes, memory.free_bytes])
                     })
             }
-            What::Charges { charges, .. } => {
+            What::Charges { charges, .. } | What::Neighbours { charges, .. } => {
                 charges.len() < MAX_ITEMS && fit(charges.iter().filter_map(|charge| charge.bytes))
             }
             What::TreeResident(resident)

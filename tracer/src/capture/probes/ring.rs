@@ -75,7 +75,7 @@ impl Translator {
             Kind::Tensor => return Some(What::Tensor { pid, change: self.tensor(record, false)? }),
             Kind::OutOfMemory => {
                 self.notifier.send(Notice::OutOfMemory(pid));
-                self.notifier.ask_drivers();
+                self.notifier.note_refusal();
                 return Some(What::OutOfMemory { pid, thread, refusal: self.tensor(record, true)? });
             }
             Kind::RangeBegan => {
@@ -190,7 +190,8 @@ impl Translator {
         };
         let function = CATALOG.get(record.row as usize)?;
         let (vendor, call) = (function.layer.vendor(), function.meaning(record)?);
-        match call {
+        match &call {
+            Call::Fail(failure) if failure.is_device_full() => self.notifier.note_refusal(),
             Call::Initialise => self.notifier.send(Notice::DriverInitialising(pid, vendor == Vendor::Nvidia)),
             Call::Context(ContextCall::RetainPrimary { .. } | ContextCall::Create { .. }) => {
                 self.notifier.ask_drivers()

@@ -7,7 +7,11 @@ use std::{
 
 use anyhow::Result;
 
-use super::{amd, intel, nvml};
+use super::{
+    amd, intel,
+    list_schedule::{ListSchedule, Need},
+    nvml,
+};
 use crate::{
     capture::{clock::now_ns, sink::Sink, spawn},
     model::{
@@ -16,12 +20,8 @@ use crate::{
     },
 };
 
-/// The lists take a lock that the job's own calls need, and polling them faster has stalled jobs.
-const MIN_LIST_INTERVAL: Duration = Duration::from_millis(500);
-/// A new context or a refusal brings the next list forward: this many times in a burst, and then
-/// once in each `EARLY_LIST_COST_NS`.
-const EARLY_LISTS: u64 = 4;
-const EARLY_LIST_COST_NS: u64 = 10_000_000_000;
+/// Requests that come faster than this are looked into together.
+const REQUEST_GAP_NS: u64 = 5_000_000;
 
 /// One vendor's readings. Each method submits its own events, and its source's state.
 pub trait Driver {
@@ -51,6 +51,8 @@ pub fn open(vendor: Vendor) -> Result<Option<Opened>, String> {
 
 enum Request {
     ListSoon,
+    /// An allocation was refused, and the ledger knows whether a list would help to explain it.
+    Refused,
     /// Poll everything now, and answer.
     Poll(mpsc::Sender<()>),
 }
@@ -92,6 +94,10 @@ impl Drivers {
         self.0.iter().for_each(|(_, requests, _)| drop(requests.send(Request::ListSoon)));
     }
 
+    pub fn note_refusal(&self) {
+        self.0.iter().for_each(|(_, requests, _)| drop(requests.send(Request::Refused)));
+    }
+
     /// Polls every driver now, and returns the vendors that did not answer in time.
     pub fn poll(&self, patience: Duration) -> Vec<Vendor> {
         let deadline = Instant::now() + patience;
@@ -111,37 +117,40 @@ impl Drivers {
 }
 
 fn poll(driver: &mut dyn Driver, sink: &Sink, requests: &mpsc::Receiver<Request>, interval: Duration) {
-    let (interval_ns, list_interval_ns) =
-        (interval.as_nanos() as u64, interval.max(MIN_LIST_INTERVAL).as_nanos() as u64);
-    let (mut listed_ns, mut repaid_ns, mut tick_ns) = (0, 0, now_ns() + interval_ns);
-    let mut is_asked = false;
+    let interval_ns = interval.as_nanos() as u64;
+    let mut schedule = ListSchedule::new(interval_ns);
+    let (mut looked_ns, mut tick_ns) = (0, now_ns() + interval_ns);
+    let (mut wake_ns, mut is_asked) = (tick_ns, false);
     loop {
-        let answer = match requests.recv_timeout(Duration::from_nanos(tick_ns.saturating_sub(now_ns()))) {
+        let answer = match requests.recv_timeout(Duration::from_nanos(wake_ns.saturating_sub(now_ns()))) {
             Ok(Request::Poll(answer)) => Some(answer),
-            // One request stands for all that come before it is met.
-            Ok(Request::ListSoon) if is_asked && now_ns() < tick_ns => continue,
-            Ok(Request::ListSoon) => {
-                is_asked = true;
+            Ok(request) => {
+                is_asked |= matches!(request, Request::ListSoon);
+                wake_ns = wake_ns.min(looked_ns + REQUEST_GAP_NS);
                 None
             }
             Err(mpsc::RecvTimeoutError::Timeout) => None,
             Err(mpsc::RecvTimeoutError::Disconnected) => return,
         };
         let now_ns = now_ns();
-        is_asked |= sink.read(|ledger| ledger.wants_charges());
-        let is_due = answer.is_some() || now_ns >= listed_ns + list_interval_ns;
-        let is_early = !is_due && is_asked && repaid_ns <= now_ns + (EARLY_LISTS - 1) * EARLY_LIST_COST_NS;
-        if is_early {
-            repaid_ns = repaid_ns.max(now_ns) + EARLY_LIST_COST_NS;
+        if answer.is_none() && now_ns < wake_ns {
+            continue;
         }
-        if is_due || is_early {
-            (listed_ns, is_asked) = (now_ns, false);
+        let need = sink.read(|ledger| match answer {
+            Some(_) => Need::Demand,
+            None if ledger.failures.awaits_charges() => Need::Failure,
+            None if is_asked || ledger.wants_charges() => Need::Context,
+            None => Need::Routine,
+        });
+        if schedule.grant(need, now_ns) {
+            is_asked = false;
             driver.list(sink);
         }
         if answer.is_some() || now_ns >= tick_ns {
             tick_ns = now_ns + interval_ns;
             driver.read_totals(sink);
         }
+        (looked_ns, wake_ns) = (now_ns, tick_ns);
         if let Some(answer) = answer {
             let _ = answer.send(());
         }

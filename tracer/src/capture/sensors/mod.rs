@@ -10,6 +10,7 @@ pub mod host;
 pub mod identity;
 pub mod intel;
 pub mod kfd;
+mod list_schedule;
 pub mod nvml;
 pub mod processes;
 pub mod sharing;

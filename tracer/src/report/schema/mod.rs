@@ -75,7 +75,7 @@ pub struct Report {
     pub steps: Vec<Step>,
     pub step_summary: Option<StepSummary>,
     pub timeline: Timeline,
-    /// Processes outside the tree whose GPU memory grew while it was traced.
+    /// Processes outside the tree whose GPU memory grew while it was traced. The daemon lists none.
     pub outsiders: Vec<Outsider>,
     pub coverage: Coverage,
 }
