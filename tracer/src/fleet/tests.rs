@@ -16,7 +16,7 @@ const SECOND_NS: u64 = 1_000_000_000;
 const GIB: u64 = 1 << 30;
 const VENDOR: Vendor = Vendor::Nvidia;
 
-/// One device of 16 GiB. Each process is a workload, and started after tracing did.
+/// Two devices, of which the first has 16 GiB. Each process is a workload, and started after tracing did.
 struct Host {
     fleet: Fleet,
     ledger: Ledger,
@@ -35,7 +35,8 @@ impl Host {
             started_ns: |_| Some(u64::MAX),
         };
         let mut host = Self { fleet: Fleet::new(settings), ledger: Ledger::default(), now_ns: SECOND_NS };
-        let devices = vec![Device { uuid: "GPU-0".into(), ..Device::default() }];
+        let devices =
+            [0, 1].map(|key| Device { key, uuid: format!("GPU-{key}"), ..Device::default() }).into();
         host.submit(What::Began(Box::new(Run { is_attached: true, ..Run::default() })));
         host.submit(What::Driver { vendor: VENDOR, version: None, cuda_version: None, devices });
         for source in [Source::AllocatorProbes, Source::Nvml] {
@@ -71,11 +72,16 @@ impl Host {
         self.submit(What::Call(TracedCall { pid, thread: 1, vendor: VENDOR, entered_ns, origin, call }));
     }
 
-    /// It holds 1 GiB.
-    fn start(&mut self, pid: Pid) {
+    /// Nothing says yet which devices it sees.
+    fn initialise(&mut self, pid: Pid) {
         let change = ProcessChange::Started { parent: 0, name: "job".into(), host_pid: None };
         self.submit(What::Process { pid, change });
         self.call(pid, Call::Initialise);
+    }
+
+    /// It holds 1 GiB.
+    fn start(&mut self, pid: Pid) {
+        self.initialise(pid);
         self.call(pid, Call::Identify { ordinal: 0, uuid: "GPU-0".into() });
         self.call(
             pid,
@@ -203,6 +209,31 @@ fn a_failure_is_blamed_on_the_neighbours_of_that_moment_with_no_later_list() {
         Vec::from_iter(others.iter().map(|other| (other.pid, other.bytes))),
         [(traced, 5 * GIB), (untraced, 3 * GIB)]
     );
+}
+
+/// A job is refused beside a neighbour, and its environment is read that long afterwards.
+fn counts_when_placed_after(milliseconds: u64) -> BTreeMap<Cause, u64> {
+    let mut host = Host::new();
+    host.initialise(1);
+    host.list(&[(1, GIB), (2, 8 * GIB)]);
+    host.refuse(1, 10 * GIB);
+    host.tick_after(milliseconds);
+    let change = ProcessChange::VisibleDevices(VENDOR, vec!["GPU-0".into()]);
+    host.submit(What::Process { pid: 1, change });
+    host.refuse(1, 20 * GIB);
+    host.tick_after(2000);
+    host.snapshot().workloads[0].failures.clone()
+}
+
+#[test]
+fn a_failure_waits_a_while_for_its_device_and_is_counted_once() {
+    for (milliseconds, cause) in [(1, Cause::Neighbour), (9_000, Cause::Neighbour), (11_000, Cause::Unknown)]
+    {
+        assert_eq!(
+            counts_when_placed_after(milliseconds),
+            BTreeMap::from([(cause, 1), (Cause::Capacity, 1)])
+        );
+    }
 }
 
 #[test]

@@ -191,7 +191,8 @@ impl Workload {
                 maxima.extend(Some((now_ns, bytes)).filter(|_| bytes > 0));
             }
         }
-        let settled_ns = now_ns.saturating_sub(AFTERMATH_NS);
+        let unplaced_ns = self.ledger.failures.first_unplaced_ns(now_ns);
+        let settled_ns = unplaced_ns.unwrap_or(now_ns).saturating_sub(AFTERMATH_NS);
         if self.failed_ns.is_some_and(|(first_ns, _)| first_ns <= settled_ns) {
             self.review_failures(settled_ns, keepsakes);
         }

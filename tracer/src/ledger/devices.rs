@@ -117,7 +117,7 @@ impl Totals {
         id
     }
 
-    fn listed(&self, vendor: Vendor) -> impl Iterator<Item = (DeviceId, &Device)> {
+    pub fn listed(&self, vendor: Vendor) -> impl Iterator<Item = (DeviceId, &Device)> {
         let listings =
             self.devices.iter().enumerate().filter_map(|(id, device)| Some((id, device.listing.as_ref()?)));
         listings.filter(move |(_, (maker, _))| *maker == vendor).map(|(id, (_, device))| (id, device))

@@ -29,6 +29,7 @@ use rustc_hash::FxHashMap;
 
 use crate::model::{
     Pid,
+    call::Call,
     event::{Charge, DeviceFault, Event, Run, TracedCall, What},
     figure::{Metric, Quality},
     host::{CgroupMemory, Host, Source, Vendor},
@@ -287,6 +288,9 @@ impl Ledger {
     fn call(&mut self, traced: TracedCall, at_ns: u64) {
         self.used_vendors[traced.vendor as usize] = true;
         self.with_gpu(traced.pid, traced.vendor, |gpu, _, totals| gpu.apply(&traced, at_ns, totals));
+        if matches!(traced.call, Call::Identify { .. } | Call::Locate { .. }) {
+            self.place_failures();
+        }
         self.refuse_call(traced, at_ns);
     }
 
@@ -361,6 +365,7 @@ impl Ledger {
                 true
             });
         }
+        self.place_failures();
         self.revisit_failures(began_ns);
     }
 }

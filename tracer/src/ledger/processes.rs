@@ -87,10 +87,13 @@ impl Ledger {
                 gpu.probe_failed(reason);
                 true
             }),
-            ProcessChange::VisibleDevices(vendor, uuids) => self.with_gpu(pid, vendor, |gpu, _, totals| {
-                gpu.imply_devices(&uuids, totals);
-                true
-            }),
+            ProcessChange::VisibleDevices(vendor, uuids) => {
+                self.with_gpu(pid, vendor, |gpu, _, totals| {
+                    gpu.imply_devices(&uuids, totals);
+                    true
+                });
+                self.place_failures();
+            }
             ProcessChange::Torch(_, TorchCoverage::Unreadable { reason }) if self.tree.has_ended(pid) => {
                 let may_have_held = self.tree.latest(pid).is_some_and(|process| {
                     !process.shares.is_empty() || process.gauges[Metric::GpuAllocations].doubt.is_some()
@@ -121,6 +124,7 @@ impl Ledger {
             gpu.withdraw(&mut live.process, &mut self.totals, self.now_ns);
         }
         live.process.usage = None;
+        self.failures.give_up_placing(pid);
         self.count_window_ranges();
     }
 

@@ -20,6 +20,8 @@ use crate::{
 use random_job::{Action, Block, Choice, DEVICES, Kind, METRICS, RandomJob, SLOTS, SPAN_BYTES, Step};
 
 const FIRST_PID: Pid = 100;
+/// Of a process that no random job has, and whose devices are not known from its start.
+const LATE_PID: Pid = FIRST_PID + 1000;
 
 fn uuid(device: usize) -> String {
     format!("GPU-{device}")
@@ -158,11 +160,14 @@ fn events(job: &RandomJob, selection: Vec<String>) -> Vec<What> {
     events
 }
 
-fn report(events: Vec<What>) -> Report {
+fn replay(events: impl IntoIterator<Item = What>) -> Ledger {
     let mut ledger = Ledger::default();
-    let whole = events.into_iter().chain([What::Ended { exit_code: None }]);
-    whole.zip(1..).for_each(|(what, at_ns)| ledger.apply(Event { at_ns, what }));
-    Report::new(&ledger)
+    events.into_iter().zip(1..).for_each(|(what, at_ns)| ledger.apply(Event { at_ns, what }));
+    ledger
+}
+
+fn report(events: Vec<What>) -> Report {
+    Report::new(&replay(events.into_iter().chain([What::Ended { exit_code: None }])))
 }
 
 fn assert_peaks(actual: &Peaks, expected: random_job::Peaks, worst: Quality) {
@@ -184,7 +189,7 @@ fn choices() -> impl Strategy<Value = Vec<Choice>> {
 
 #[test]
 fn a_peak_that_an_unplaced_block_was_part_of_is_not_exact() {
-    let (placed, unplaced) = (FIRST_PID, FIRST_PID + 1000);
+    let (placed, unplaced) = (FIRST_PID, LATE_PID);
     let take =
         Call::Allocate { kind: MemoryKind::Device, address: SPAN_BYTES, bytes: 4096, via: Via::Thread };
     let enter = Call::Context(ContextCall::Set { context: context(0) });
@@ -204,6 +209,38 @@ fn a_peak_that_an_unplaced_block_was_part_of_is_not_exact() {
     let figure = &report(events).tree.peak[&Metric::GpuAllocations];
     assert_eq!((figure.bytes, figure.quality), (Some(4096), Quality::Partial));
     assert!(figure.reason.as_ref().unwrap().starts_with("--devices"), "{figure:?}");
+}
+
+/// A process takes 4 KiB on each of that many ordinals, is refused on ordinal 0, and goes on with
+/// `later`. Only then is that ordinal known to be device 1. Gives each entry's device and bytes held.
+fn placed_late(ordinals: u32, later: Option<What>, selection: &[&str]) -> Vec<(Option<String>, Option<u64>)> {
+    let change = ProcessChange::Started { parent: 1, name: "job".into(), host_pid: None };
+    let mut events = events(&RandomJob::new(&[], false), selection.iter().map(|it| it.to_string()).collect());
+    events.extend([What::Process { pid: LATE_PID, change }, call(LATE_PID, 0, Call::Initialise)]);
+    events.extend((0..ordinals).map(|ordinal| take_late(ordinal, SPAN_BYTES << ordinal)));
+    events.push(call(LATE_PID, 0, refusal()));
+    events.extend(later);
+    let change = ProcessChange::VisibleDevices(Vendor::Nvidia, vec![uuid(1), uuid(0)]);
+    events.push(What::Process { pid: LATE_PID, change });
+    let failures = report(events).failed_allocations.into_iter();
+    failures.map(|failed| (failed.device, failed.held.unwrap().other_libraries_bytes)).collect()
+}
+
+fn take_late(ordinal: u32, address: u64) -> What {
+    let (kind, via) = (MemoryKind::Device, Via::Ordinal(ordinal));
+    call(LATE_PID, 0, Call::Allocate { kind, address, bytes: 4096, via })
+}
+
+#[test]
+fn a_failure_moves_to_its_device_with_what_was_held_at_the_time() {
+    let (placed, more) = ([(Some(uuid(1)), Some(4096))], || Some(take_late(0, 9 * SPAN_BYTES)));
+    assert_eq!(placed_late(1, None, &[]), placed);
+    assert_eq!(placed_late(1, more(), &[]), placed);
+    assert_eq!(placed_late(2, None, &[]), placed);
+    assert_eq!(placed_late(2, more(), &[]), [(None, Some(8192))]);
+    assert_eq!(placed_late(1, None, &["0"]), []);
+    let exec = What::Process { pid: LATE_PID, change: ProcessChange::Executed(Program::default()) };
+    assert_eq!(placed_late(1, Some(exec), &[]), [(None, Some(4096))]);
 }
 
 const CONTEXT_BYTES: u64 = 300 << 20;
@@ -237,9 +274,7 @@ impl Polled {
     }
 
     fn wants_a_poll(&self) -> bool {
-        let mut ledger = Ledger::default();
-        self.0.iter().cloned().zip(1..).for_each(|(what, at_ns)| ledger.apply(Event { at_ns, what }));
-        ledger.wants_charges()
+        replay(self.0.clone()).wants_charges()
     }
 
     fn poll(mut self, bytes: u64) -> Self {

@@ -9,7 +9,7 @@ use crate::{
         gauge::{Doubt, Peak},
     },
     model::{
-        ThreadKey,
+        Ordinal, ThreadKey,
         call::{Call, ContextCall, Failure, MemoryKind, Via},
         event::TracedCall,
         figure::Quality,
@@ -154,15 +154,20 @@ impl GpuProcess {
     }
 
     /// The device on which an allocation was refused.
-    pub fn device_of(&mut self, failure: &Failure, thread: ThreadKey, totals: &mut Totals) -> DeviceId {
+    pub fn place_of(
+        &mut self,
+        failure: &Failure,
+        thread: ThreadKey,
+        totals: &mut Totals,
+    ) -> (Option<Ordinal>, DeviceId) {
         if failure.kind == MemoryKind::Pinned {
-            return UNKNOWN_DEVICE;
+            return (None, UNKNOWN_DEVICE);
         }
         let Some(place) = self.contexts.place(failure.via, thread, self.sight == Sight::Whole) else {
-            return UNKNOWN_DEVICE;
+            return (None, UNKNOWN_DEVICE);
         };
         let account = self.account(place, totals);
-        self.accounts[account].device
+        (self.accounts[account].ordinal, self.accounts[account].device)
     }
 
     fn place_pool(&mut self, pool: u64, via: Via, thread: ThreadKey) -> Option<&mut Pool> {

@@ -71,6 +71,20 @@ impl GpuProcess {
         self.place_accounts(totals);
     }
 
+    /// None unless all of that ordinal's accounts are on one known device.
+    pub fn device_of(&self, ordinal: Option<Ordinal>) -> Option<DeviceId> {
+        let mut devices = self.accounts.iter().filter(|it| it.ordinal == ordinal).map(|it| it.device);
+        devices.next().filter(|&first| first != UNKNOWN_DEVICE && devices.all(|device| device == first))
+    }
+
+    pub fn uses_only(&self, device: DeviceId) -> bool {
+        self.accounts
+            .iter()
+            .map(|account| account.device)
+            .chain(self.charges.devices())
+            .all(|own| own == device)
+    }
+
     pub(super) fn place_accounts(&mut self, totals: &mut Totals) {
         self.excluded = totals.excluded();
         let listed: Vec<DeviceId> = self.charges.devices().collect();

@@ -1,14 +1,22 @@
 //! The allocations that were refused, each with what the device held at that moment.
 
-use super::{Ledger, devices::DeviceId, gpu::DriverPart, scope::Usage};
+mod unplaced;
+
+use super::{
+    Ledger,
+    devices::{DeviceId, UNKNOWN_DEVICE},
+    gpu::DriverPart,
+    scope::Usage,
+};
 use crate::model::{
-    Pid, ThreadKey,
+    Ordinal, Pid, ThreadKey,
     call::{Call, Failure, MemoryKind, Via},
     event::{Charge, TracedCall},
     host::Vendor,
     stack::{Caller, Origin},
     torch::{FreeBlocks, TensorChange},
 };
+use unplaced::Unplaced;
 
 /// A job that retries with ever smaller sizes fails a few dozen times; this is well above that.
 const MAX_LISTED: usize = 256;
@@ -28,6 +36,14 @@ pub struct Occupant {
     pub is_in_job: bool,
 }
 
+/// Where a call asked for memory.
+#[derive(Clone, Copy)]
+struct Site {
+    vendor: Vendor,
+    ordinal: Option<Ordinal>,
+    device: DeviceId,
+}
+
 #[derive(Clone, Debug)]
 pub struct FailureEntry {
     pub pid: Pid,
@@ -43,6 +59,7 @@ pub struct FailureEntry {
     pub others: Vec<Occupant>,
     pub free_blocks: Option<FreeBlocks>,
     awaits_charges: bool,
+    unplaced: Option<Unplaced>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -73,13 +90,13 @@ impl Ledger {
         else {
             return;
         };
-        let mut device = None;
+        let mut place = None;
         self.with_gpu(pid, vendor, |gpu, _, totals| {
-            device = (!gpu.absorb_refusal(thread, &failure)).then(|| gpu.device_of(&failure, thread, totals));
+            place = (!gpu.absorb_refusal(thread, &failure)).then(|| gpu.place_of(&failure, thread, totals));
             false
         });
-        let Some(device) = device.filter(|&device| !self.totals.devices[device].is_excluded) else { return };
-        if !self.totals.span.is_open() {
+        let Some((ordinal, device)) = place else { return };
+        if self.totals.devices[device].is_excluded || !self.totals.span.is_open() {
             return;
         }
         let is_same = |entry: &&mut FailureEntry| {
@@ -90,18 +107,20 @@ impl Ledger {
             return;
         }
         let driver = DriverPart::Refused { bytes: failure.bytes };
-        let entry = self.describe_failure((pid, thread), device, failure, caller, driver, at_ns);
+        let site = Site { vendor, ordinal, device };
+        let entry = self.describe_failure((pid, thread), site, failure, caller, driver, at_ns);
         self.failures.add(entry);
     }
 
     pub(super) fn refuse_tensor(&mut self, pid: Pid, thread: ThreadKey, refusal: TensorChange, at_ns: u64) {
         let mut outcome = None;
         self.with_torch(pid, |gpu, _, totals| {
-            outcome = Some(gpu.refuse_tensor(thread, refusal, at_ns, totals))
-                .filter(|(device, _)| !totals.devices[*device].is_excluded);
+            let (device, driver) = gpu.refuse_tensor(thread, refusal, at_ns, totals);
+            let site = Site { vendor: gpu.vendor, ordinal: Some(refusal.ordinal), device };
+            outcome = Some((site, driver)).filter(|_| !totals.devices[device].is_excluded);
             true
         });
-        let Some((device, driver)) = outcome.filter(|_| self.totals.span.is_open()) else { return };
+        let Some((site, driver)) = outcome.filter(|_| self.totals.span.is_open()) else { return };
         let caller = self.tensor_caller(pid, refusal.caller);
         // The driver's probes cannot tell a thread of the backward pass from another without frames.
         let drivers_caller = if caller == Caller::Backward { Caller::Native } else { caller };
@@ -122,7 +141,7 @@ impl Ledger {
             is_out_of_memory: true,
             via: Via::Ordinal(refusal.ordinal),
         };
-        let entry = self.describe_failure((pid, thread), device, failure, caller, driver, at_ns);
+        let entry = self.describe_failure((pid, thread), site, failure, caller, driver, at_ns);
         self.failures.add(entry);
     }
 
@@ -157,6 +176,9 @@ impl Ledger {
                 continue;
             }
             let is_fresh = began_ns - entry.first_at_ns < AFTERMATH_NS;
+            if is_fresh && entry.unplaced.is_some() {
+                continue;
+            }
             let outsiders = self.outsiders_on(entry.device);
             let vendor = self.totals.devices[entry.device].listing.as_ref().map(|(vendor, _)| *vendor);
             let gpu = self.gpus(entry.pid).iter().find(|gpu| is_fresh && Some(gpu.vendor) == vendor);
@@ -189,23 +211,14 @@ impl Ledger {
     fn describe_failure(
         &self,
         (pid, thread): (Pid, ThreadKey),
-        device: DeviceId,
+        site: Site,
         failure: Failure,
         caller: Caller,
         driver: DriverPart,
         at_ns: u64,
     ) -> FailureEntry {
-        let is_explained = failure.is_device_full();
-        let mut others = Vec::new();
-        if is_explained {
-            let siblings = self.tree.live.values().filter(|live| live.process.pid != pid);
-            others.extend(siblings.filter_map(|live| {
-                let bytes = self.usage_of(live.process.pid, device)?.charged_bytes as u64;
-                let name = Some(live.process.program.name.clone());
-                (bytes > 0).then_some(Occupant { pid: live.process.pid, name, bytes, is_in_job: true })
-            }));
-            others.extend(self.outsiders_on(device));
-        }
+        let (device, is_explained) = (site.device, failure.is_device_full());
+        let others = if is_explained { self.occupants(device, pid) } else { Vec::new() };
         let usage = self.usage_of(pid, device).unwrap_or_default();
         FailureEntry {
             pid,
@@ -220,7 +233,18 @@ impl Ledger {
             others,
             free_blocks: None,
             awaits_charges: is_explained,
+            unplaced: (is_explained && device == UNKNOWN_DEVICE).then(|| self.hold_for_placing(pid, site)),
         }
+    }
+
+    /// Everyone on the device but that process.
+    fn occupants(&self, device: DeviceId, pid: Pid) -> Vec<Occupant> {
+        let siblings = self.tree.live.values().filter(|live| live.process.pid != pid).filter_map(|live| {
+            let bytes = self.usage_of(live.process.pid, device)?.charged_bytes as u64;
+            let name = Some(live.process.program.name.clone());
+            (bytes > 0).then_some(Occupant { pid: live.process.pid, name, bytes, is_in_job: true })
+        });
+        siblings.chain(self.outsiders_on(device)).collect()
     }
 
     /// What the vendor's driver would list now: the last list, carried forward by the traced calls.
