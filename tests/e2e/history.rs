@@ -10,6 +10,7 @@ use testbed::{GIB, Gpu, MIB, Process, eventually};
 use crate::fleet_host::{Daemon, FleetHost, NEEDS};
 use crate::harness::{Job, Machine, Need, gputrace_path, trials};
 use crate::report::Report;
+use crate::turnover::{shell, with_stopped};
 
 const HISTORY: &str = "/var/lib/gputrace";
 const CHARGED: &str = "gputrace_gpu_process_bytes";
@@ -170,10 +171,8 @@ fn a_stopped_daemon_summarises_running_jobs_as_partial() -> Result<()> {
 fn a_job_that_ends_unseen_may_have_used_pytorch() -> Result<()> {
     let host = FleetHost::new(Machine::new()?)?;
     let daemon = host.daemon(&[])?;
-    let script = r#"kill -STOP $0; while grep -L stopped /proc/$0/task/*/status | grep -q .; do :; done
-        "$@"; kill -CONT $0"#;
-    let mut job: Job = ["sh", "-c", script, &daemon.pid].map(Into::into).into();
-    job.extend(host.machine.script("say ready device 0 alloc a 1G"));
+    let job =
+        shell(&with_stopped(&daemon.pid, r#""$@""#), host.machine.script("say ready device 0 alloc a 1G"));
     let (mut job, pid) = host.start_ready(&job)?;
     job.finish(0)?;
     await_file(&host, &pid, ".json")?;
