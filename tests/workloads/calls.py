@@ -5,6 +5,7 @@ buffer, `a` the first word of that buffer, and `[1,0]` a pointer to 32-bit words
 variable, and `fork` starts an idle child.
 """
 
+import atexit
 import ctypes
 import functools
 import os
@@ -29,9 +30,11 @@ def argument(word):
 
 
 def fork():
-    """Start a child that lives as long as this process."""
+    """Start a child that ends just before this process, whose descriptors would else become its own."""
     reader, writer = os.pipe()
     if child := os.fork():
+        atexit.register(os.waitpid, child, 0)
+        atexit.register(os.close, writer)
         print("child", child)
         return
     os.close(writer)
