@@ -80,7 +80,7 @@ fn a_storm_of_execs() -> Result<()> {
 }
 
 fn a_driver_that_is_hidden_by_a_storm() -> Result<()> {
-    let machine = Machine::new()?.with("GPUSIM_INIT_MS", "150");
+    let machine = Machine::new()?;
     machine.copy_in(&machine.simulator.library("libcuda.so.1"), "libvendored.so")?;
     let job = machine.script("driver ./libvendored.so device 0 alloc a 1G");
     run_unwatched(&machine, AFTER_A_STORM, job, "")?
@@ -94,7 +94,9 @@ fn a_driver_that_is_hidden_by_a_storm() -> Result<()> {
 /// A smaller PyTorch that is seen must not pass for the tree's peak.
 fn a_pytorch_that_ends_unseen(machine: Machine) -> Result<()> {
     let smaller = machine.workloads.counters.to_string_lossy();
-    for script in [r#""$@""#, AFTER_A_STORM] {
+    // This storm still writes to the buffer as gputrace empties it.
+    let unabated = format!("{AFTER_A_STORM}; (for _ in $(seq 200); do env true; done &)");
+    for script in [r#""$@""#, AFTER_A_STORM, &unabated] {
         let mut tracer = run_unwatched(&machine, script, machine.tensors("alloc a 1G exit"), &smaller)?;
         tracer.process.expect("ready")?;
         await_polls();

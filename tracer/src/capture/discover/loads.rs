@@ -12,6 +12,7 @@ use super::mapping::{MappedFile, Mapping};
 
 /// Some two hundred records for each CPU. An overflow costs a scan of the tree's maps.
 const BUFFER_BYTES: usize = 32 << 10;
+const HEADER_BYTES: usize = 8;
 
 pub struct Loads(Vec<Sampler>);
 
@@ -22,6 +23,29 @@ pub struct Heard {
     pub has_gap: bool,
     /// When a buffer filled up, if one did.
     pub full_since_ns: Option<u64>,
+}
+
+/// What has been read of one buffer in one go. Reading makes room, so newer records may follow
+/// those that filled it.
+#[derive(Default)]
+struct Backlog {
+    bytes: usize,
+    last_ns: u64,
+}
+
+impl Backlog {
+    fn add(&mut self, body_bytes: usize, at_ns: u64) {
+        (self.bytes, self.last_ns) = (self.bytes + HEADER_BYTES + body_bytes, at_ns);
+    }
+}
+
+impl Heard {
+    fn suspect_a_loss_after(&mut self, backlog: &Backlog) {
+        if backlog.bytes > BUFFER_BYTES * 3 / 4 {
+            self.has_gap = true;
+            self.full_since_ns = Some(self.full_since_ns.unwrap_or(u64::MAX).min(backlog.last_ns));
+        }
+    }
 }
 
 impl Loads {
@@ -44,11 +68,10 @@ impl Loads {
     pub fn take(&mut self) -> Heard {
         let mut heard = Heard::default();
         for sampler in &mut self.0 {
-            let (mut read_bytes, mut at_ns) = (0, 0);
+            let mut backlog = Backlog::default();
             while let Some(record) = sampler.next_record() {
-                read_bytes += record.len();
                 // The time is the only field asked for, so it ends the record.
-                at_ns = record.to_contiguous().last_chunk().map_or(0, |time| u64::from_ne_bytes(*time));
+                let at_ns = record.to_contiguous().last_chunk().map_or(0, |time| u64::from_ne_bytes(*time));
                 match record.parse_record() {
                     // A process outside our PID namespace cannot be traced, so its files need no probes.
                     Ok(Record::Mmap2(map)) if map.pid == 0 => {}
@@ -68,17 +91,36 @@ impl Loads {
                         };
                         heard.mappings.push((at_ns, mapping));
                     }
-                    Ok(Record::Lost(_)) => heard.has_gap = true,
+                    Ok(Record::Lost(_)) => {
+                        heard.has_gap = true;
+                        heard.suspect_a_loss_after(&backlog);
+                    }
                     _ => {}
                 }
+                backlog.add(record.len(), at_ns);
             }
             // The kernel reports a loss only with the next record, which may never come.
-            if read_bytes > BUFFER_BYTES * 3 / 4 {
-                heard.has_gap = true;
-                heard.full_since_ns = Some(heard.full_since_ns.unwrap_or(at_ns).min(at_ns));
-            }
+            heard.suspect_a_loss_after(&backlog);
         }
         heard.mappings.sort_by_key(|(at_ns, _)| *at_ns);
         heard
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_loss_dates_from_when_the_buffer_filled_and_not_from_what_came_while_it_was_read() {
+        let (mut heard, mut backlog) = (Heard::default(), Backlog::default());
+        // A loss that is reported first of all was suspected at the last reading.
+        heard.suspect_a_loss_after(&backlog);
+        assert_eq!(heard.full_since_ns, None);
+        (1..=256).for_each(|at_ns| backlog.add(120, at_ns));
+        heard.suspect_a_loss_after(&backlog);
+        backlog.add(120, 9000);
+        heard.suspect_a_loss_after(&backlog);
+        assert_eq!(heard.full_since_ns, Some(256));
     }
 }
