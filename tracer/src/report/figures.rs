@@ -62,8 +62,9 @@ impl Figures<'_> {
         });
         let mut gravest = None;
         let doubts = [
-            gauge.doubt.clone(),
+            // Of equal doubts the first is shown, and a source's fault may be the cause of the others.
             self.source_doubt(metric),
+            gauge.doubt.clone(),
             self.attach_doubt(subject, metric, bytes),
             several_allocators,
         ];
