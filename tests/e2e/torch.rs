@@ -285,8 +285,6 @@ fn two_jobs_in_turn(machine: Machine) -> Result<()> {
 
 /// The child loads no library, so nothing but the fork shows that it has PyTorch.
 fn a_fork_before_cuda(machine: Machine) -> Result<()> {
-    // The child is probed while it starts the driver, which takes a real one at least this long.
-    let machine = machine.with("GPUSIM_INIT_MS", "150");
     let script = "fork alloc kept 10M push load alloc spike 700M pop free spike overflow 20G exit";
     for options in [&[][..], &["--stacks", "--phases"]] {
         let report = machine.launch(options, &machine.tensors(script))?.finish()?;

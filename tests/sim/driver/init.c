@@ -31,7 +31,8 @@ static unsigned process_lists(void) {
 
 static int start(void) {
     pthread_atfork(NULL, NULL, disable_in_child);
-    usleep(setting_number("GPUSIM_INIT_MS", 20) * 1000);
+    // A real driver takes at least this long, and a process is looked at meanwhile.
+    usleep(setting_number("GPUSIM_INIT_MS", 150) * 1000);
     int result = visible_read();
     if (result != CUDA_SUCCESS) return result;
     return state_open() && state_join(process_lists()) ? CUDA_SUCCESS : CUDA_NO_DEVICE;
