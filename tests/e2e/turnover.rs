@@ -63,6 +63,14 @@ fn run_unwatched(machine: &Machine, script: &str, job: Job, sequel: &str) -> Res
     Ok(tracer)
 }
 
+/// While gputrace is stopped, other tests may fill the buffer of loaded libraries, which it must admit.
+#[track_caller]
+fn assert_all_counted(report: &Report, bytes: u64) {
+    let peak = report.tree().peak("gpu_allocations");
+    let fell_behind = peak.json["reason"].as_str().is_some_and(|reason| reason.contains("fell behind"));
+    peak.assert_bytes(bytes).assert_quality(if fell_behind { "partial" } else { "exact" });
+}
+
 /// Two processes at once exec 200 times each, and every program takes memory that it never frees.
 fn a_storm_of_execs() -> Result<()> {
     let machine = Machine::new()?.with("GPUSIM_INIT_MS", "0");
@@ -145,7 +153,7 @@ fn a_pid_is_used_three_times() -> Result<()> {
     let script = with_stopped("$PPID", &format!("{}; {}; echo >go; read _ <back", hold("2G"), hold("1G")));
     let report = machine.launch_behind(&wrapper, &[], &shell(&script, Job::new()))?.finish()?;
     assert_eq!(report.output.numbers("pid"), [1000; 3]);
-    report.tree().peak("gpu_allocations").assert_exact(2 * GIB);
+    assert_all_counted(&report, 2 * GIB);
     let holders = report.list("processes").iter().filter(|process| process["pid"] == 1000);
     let peaks_bytes: Vec<_> = holders.map(|process| &process["peak"]["gpu_allocations"]["bytes"]).collect();
     assert_eq!(peaks_bytes, [2 * GIB, GIB]);
@@ -168,7 +176,7 @@ fn a_brief_visit_to_a_cgroup() -> Result<()> {
         machine.start(&inner.confine(machine.script("device 0 alloc a 1G touch b 64M")))?.finish(0)?;
         machine.start(&elsewhere.confine(machine.script("device 0 alloc a 2G")))?.finish(0).map(drop)
     })?;
-    report.tree().peak("gpu_allocations").assert_exact(GIB);
+    assert_all_counted(&report, GIB);
     report.tree().peak("host_rss").assert_near(68 * MIB, 4 * MIB);
     Ok(())
 }
@@ -189,6 +197,6 @@ fn a_child_that_is_born_into_a_cgroup() -> Result<()> {
     let launcher = vec![machine.compile(&["gcc"], "clone_into.c")?.into(), cgroup.path().into()];
     let job = [launcher, machine.script("device 0 alloc a 1G")].concat();
     let report = trace_visit(&machine, &cgroup, || machine.start(&job)?.finish(0).map(drop))?;
-    report.tree().peak("gpu_allocations").assert_exact(GIB);
+    assert_all_counted(&report, GIB);
     Ok(())
 }

@@ -291,6 +291,7 @@ impl Ledger {
         if matches!(traced.call, Call::Identify { .. } | Call::Locate { .. }) {
             self.place_failures();
         }
+        self.correct_revisions(&traced);
         self.refuse_call(traced, at_ns);
     }
 
@@ -366,6 +367,6 @@ impl Ledger {
             });
         }
         self.place_failures();
-        self.revisit_failures(began_ns);
+        self.revise_failures(began_ns, at_ns);
     }
 }

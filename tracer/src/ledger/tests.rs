@@ -273,6 +273,10 @@ impl Polled {
         this
     }
 
+    fn context_at_failure_bytes(self) -> Option<u64> {
+        report(self.0).failed_allocations[0].held.as_ref().unwrap().context_and_rest_bytes
+    }
+
     fn wants_a_poll(&self) -> bool {
         replay(self.0.clone()).wants_charges()
     }
@@ -307,9 +311,18 @@ fn a_context_that_cannot_be_told_from_a_call_under_way_is_polled_again() {
 #[test]
 fn a_context_that_came_just_before_a_failure_is_held_though_the_job_goes_on() {
     let failed = Polled::new().take(BLOCK_BYTES).poll(BLOCK_BYTES).call(refusal());
-    let report = report(failed.take(2 * BLOCK_BYTES).poll(CONTEXT_BYTES + 3 * BLOCK_BYTES).0);
-    let held = report.failed_allocations[0].held.as_ref().unwrap();
-    assert_eq!(held.context_and_rest_bytes, Some(CONTEXT_BYTES));
+    let grown = failed.take(2 * BLOCK_BYTES).poll(CONTEXT_BYTES + 3 * BLOCK_BYTES);
+    assert_eq!(grown.context_at_failure_bytes(), Some(CONTEXT_BYTES));
+}
+
+#[test]
+fn a_call_under_way_at_the_poll_after_a_failure_is_not_taken_for_context() {
+    let held_bytes = CONTEXT_BYTES + BLOCK_BYTES;
+    let retried = |job: Polled| job.call(refusal()).poll(held_bytes).take(BLOCK_BYTES);
+    assert_eq!(retried(Polled::new().poll(CONTEXT_BYTES)).context_at_failure_bytes(), Some(CONTEXT_BYTES));
+    // With no poll before, only another can say whether the call was in this one.
+    assert_eq!(retried(Polled::new()).context_at_failure_bytes(), None);
+    assert_eq!(retried(Polled::new()).poll(held_bytes).context_at_failure_bytes(), Some(CONTEXT_BYTES));
 }
 
 proptest! {

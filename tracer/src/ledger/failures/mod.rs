@@ -1,5 +1,6 @@
 //! The allocations that were refused, each with what the device held at that moment.
 
+mod revision;
 mod unplaced;
 
 use super::{
@@ -59,6 +60,8 @@ pub struct FailureEntry {
     pub others: Vec<Occupant>,
     pub free_blocks: Option<FreeBlocks>,
     awaits_charges: bool,
+    /// When a later poll revised `usage`, and what it was before.
+    revised: Option<(u64, Usage)>,
     unplaced: Option<Unplaced>,
 }
 
@@ -66,6 +69,8 @@ pub struct FailureEntry {
 pub struct Failures {
     pub listed: Vec<FailureEntry>,
     pub omitted: u64,
+    /// When any was last revised.
+    revised_ns: u64,
 }
 
 impl Failures {
@@ -167,47 +172,6 @@ impl Ledger {
         }
     }
 
-    /// A neighbour or a context may have come since the poll before a failure, so the poll after
-    /// it counts too.
-    pub(super) fn revisit_failures(&mut self, began_ns: u64) {
-        for position in 0..self.failures.listed.len() {
-            let entry = &self.failures.listed[position];
-            if !entry.awaits_charges || began_ns < entry.first_at_ns {
-                continue;
-            }
-            let is_fresh = began_ns - entry.first_at_ns < AFTERMATH_NS;
-            if is_fresh && entry.unplaced.is_some() {
-                continue;
-            }
-            let outsiders = self.outsiders_on(entry.device);
-            let vendor = self.totals.devices[entry.device].listing.as_ref().map(|(vendor, _)| *vendor);
-            let gpu = self.gpus(entry.pid).iter().find(|gpu| is_fresh && Some(gpu.vendor) == vendor);
-            let charged = gpu.filter(|gpu| gpu.was_charged_since(entry.first_at_ns));
-            // A poll that overlaps the job's next calls is of no use, and a later one may be.
-            let awaits_charges = gpu.is_some() && charged.is_none();
-            let usage = charged.map(|gpu| gpu.usage(Some(entry.device)));
-            let entry = &mut self.failures.listed[position];
-            entry.awaits_charges = awaits_charges;
-            let outside_bytes = |others: &[Occupant]| {
-                others.iter().filter(|other| !other.is_in_job).map(|other| other.bytes).sum::<u64>()
-            };
-            if is_fresh && outside_bytes(&outsiders) > outside_bytes(&entry.others) {
-                entry.others.retain(|other| other.is_in_job);
-                entry.others.extend(outsiders);
-            }
-            let Some(now) = usage.filter(|now| now.charged_processes > 0) else { continue };
-            let then = &mut entry.usage;
-            let revised_bytes = then.footprint_bytes + (now.charged_bytes - now.footprint_bytes).max(0);
-            // The figure carried up to the failure is too low if a call was under way at the poll before.
-            // So may this one be if the job has grown, and after frees it may hold a pool's slack.
-            if then.charged_processes == 0 || now.footprint_bytes == then.footprint_bytes {
-                (then.charged_bytes, then.charged_processes) = (revised_bytes, 1);
-            } else if now.footprint_bytes > then.footprint_bytes {
-                then.charged_bytes = then.charged_bytes.max(revised_bytes);
-            }
-        }
-    }
-
     fn describe_failure(
         &self,
         (pid, thread): (Pid, ThreadKey),
@@ -233,6 +197,7 @@ impl Ledger {
             others,
             free_blocks: None,
             awaits_charges: is_explained,
+            revised: None,
             unplaced: (is_explained && device == UNKNOWN_DEVICE).then(|| self.hold_for_placing(pid, site)),
         }
     }
