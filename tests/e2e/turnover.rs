@@ -63,6 +63,11 @@ fn run_unwatched(machine: &Machine, script: &str, job: Job, sequel: &str) -> Res
     Ok(tracer)
 }
 
+/// Its driver starts at once, so its processes can be brief.
+fn quick_machine() -> Result<Machine> {
+    Ok(Machine::new()?.with("GPUSIM_INIT_MS", "0"))
+}
+
 /// While gputrace is stopped, other tests may fill the buffer of loaded libraries, which it must admit.
 #[track_caller]
 fn assert_all_counted(report: &Report, bytes: u64) {
@@ -73,7 +78,7 @@ fn assert_all_counted(report: &Report, bytes: u64) {
 
 /// Two processes at once exec 200 times each, and every program takes memory that it never frees.
 fn a_storm_of_execs() -> Result<()> {
-    let machine = Machine::new()?.with("GPUSIM_INIT_MS", "0");
+    let machine = quick_machine()?;
     let chain = (0..200)
         .fold("device 0 alloc a 1G".to_owned(), |rest, _| format!("device 0 alloc a 2M exec {{ {rest} }}"));
     let script = format!("repeat 2 {{ fork {{ {chain} }} }} join");
@@ -144,7 +149,7 @@ fn a_driver_that_is_unloaded_and_loaded_again() -> Result<()> {
 /// no thread that could take the pid, and hears of all three at once.
 fn a_pid_is_used_three_times() -> Result<()> {
     const AS_PID_1000: &str = "echo 999 >/proc/sys/kernel/ns_last_pid;";
-    let machine = Machine::new()?;
+    let machine = quick_machine()?;
     let hold = |size| {
         format!("{AS_PID_1000} {} say pid device 0 alloc a {size}", machine.workloads.scripted.display())
     };
@@ -170,7 +175,7 @@ fn trace_visit(machine: &Machine, cgroup: &Cgroup, visit: impl FnOnce() -> Resul
 }
 
 fn a_brief_visit_to_a_cgroup() -> Result<()> {
-    let (machine, cgroup, elsewhere) = (Machine::new()?, Cgroup::new()?, Cgroup::new()?);
+    let (machine, cgroup, elsewhere) = (quick_machine()?, Cgroup::new()?, Cgroup::new()?);
     let inner = cgroup.child()?;
     let report = trace_visit(&machine, &cgroup, || {
         machine.start(&inner.confine(machine.script("device 0 alloc a 1G touch b 64M")))?.finish(0)?;
@@ -182,7 +187,7 @@ fn a_brief_visit_to_a_cgroup() -> Result<()> {
 }
 
 fn a_visitor_that_brings_memory() -> Result<()> {
-    let (machine, cgroup) = (Machine::new()?, Cgroup::new()?);
+    let (machine, cgroup) = (quick_machine()?, Cgroup::new()?);
     let mut visitor = machine.start_ready(&machine.script("device 0 alloc a 1G wait ready"))?;
     let report = trace_visit(&machine, &cgroup, || {
         cgroup.admit(visitor.pid())?;
@@ -193,7 +198,7 @@ fn a_visitor_that_brings_memory() -> Result<()> {
 }
 
 fn a_child_that_is_born_into_a_cgroup() -> Result<()> {
-    let (machine, cgroup) = (Machine::new()?, Cgroup::unified()?);
+    let (machine, cgroup) = (quick_machine()?, Cgroup::unified()?);
     let launcher = vec![machine.compile(&["gcc"], "clone_into.c")?.into(), cgroup.path().into()];
     let job = [launcher, machine.script("device 0 alloc a 1G")].concat();
     let report = trace_visit(&machine, &cgroup, || machine.start(&job)?.finish(0).map(drop))?;

@@ -132,12 +132,12 @@ impl Process {
     /// The rest of the next line of standard output that starts with `prefix`.
     pub fn expect(&mut self, prefix: &str) -> Result<String> {
         let rest = self.stdout.read_until(Some(prefix));
-        rest.with_context(|| self.output().to_string())
+        rest.with_context(|| self.situation())
     }
 
     pub fn expect_on_stderr(&mut self, prefix: &str) -> Result<String> {
         let rest = self.stderr.read_until(Some(prefix));
-        rest.with_context(|| self.output().to_string())
+        rest.with_context(|| self.situation())
     }
 
     /// Lets a workload go on from one `wait` to the next, which says `word`.
@@ -148,6 +148,15 @@ impl Process {
 
     pub fn output(&mut self) -> Output {
         Output { stdout: self.stdout.so_far(), stderr: self.stderr.so_far() }
+    }
+
+    /// Its output, and what each thread of its group is waiting for.
+    fn situation(&mut self) -> String {
+        let listing = Command::new("ps").args(["-eLo", "pgid,pid,tid,stat,time,wchan:32,comm"]).output();
+        let listing = String::from_utf8_lossy(&listing.map(|it| it.stdout).unwrap_or_default()).into_owned();
+        let group = format!("{} ", self.pid());
+        let threads: Vec<_> = listing.lines().filter(|line| line.trim_start().starts_with(&group)).collect();
+        format!("{}{}", self.output(), threads.join("\n"))
     }
 
     /// As [`Self::end`], where the exit code is known.
@@ -163,8 +172,8 @@ impl Process {
     pub fn end(&mut self) -> Result<(i32, Output)> {
         self.child.stdin = None;
         let ended = (self.stdout.read_until(None)).and_then(|_| self.stderr.read_until(None));
+        ended.with_context(|| self.situation())?;
         let output = self.output();
-        ended.with_context(|| output.to_string())?;
         let status = eventually("the process exits", || Ok(self.child.try_wait()?))?;
         let exit_code = status.code().or(status.signal().map(|signal| 128 + signal));
         Ok((exit_code.context("no exit status")?, output))
