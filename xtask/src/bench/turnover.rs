@@ -78,8 +78,10 @@ pub fn run(rig: &Rig) -> Result<Outcome> {
         }],
         method: format!(
             "each of {} workloads execs, loads the driver, allocates and starts {CHILDREN} children, one after \
-             another, under `--linger 2s`. The daemon wrote {summaries} summaries, lost {} events and took {:.1} s of CPU.",
+             another, under `--linger 2s`. The daemon wrote {summaries} summaries, counted {} that it could not \
+             write, lost {} events and took {:.1} s of CPU.",
             batches * BATCH_WORKLOADS,
+            daemon.scrape()?.sum("gputrace_history_errors_total"),
             daemon.scrape()?.sum("gputrace_lost_events_total"),
             daemon.cpu_seconds()?,
         ),
