@@ -18,6 +18,7 @@ const CHARGED: &str = "gputrace_gpu_process_bytes";
 pub fn trials() -> Vec<Trial> {
     let mut trials = trials![NEEDS;
         a_failed_job_leaves_a_summary_and_a_recording,
+        jobs_that_have_one_pid_in_turn_have_a_summary_each,
         the_oldest_files_make_room,
         a_restart_after_sigkill_loses_no_job_and_no_file,
         a_stopped_daemon_summarises_running_jobs_as_partial,
@@ -93,6 +94,26 @@ fn a_failed_job_leaves_a_summary_and_a_recording() -> Result<()> {
         assert_eq!(report.json["attached"], false);
         let failed = report.only("failed_allocations");
         assert!(failed["bytes"] == 8 * GIB && failed["cause"] == "capacity", "{failed}");
+    }
+    Ok(())
+}
+
+fn jobs_that_have_one_pid_in_turn_have_a_summary_each() -> Result<()> {
+    let host = FleetHost::new(Machine::new()?)?;
+    let daemon = host.daemon(&[])?;
+    let script = r#"for size in 2G 1G; do
+        echo 999 >/proc/sys/kernel/ns_last_pid; "$1" device 0 alloc a $size sleep 100
+    done"#;
+    host.start(&shell(script, vec![host.machine.workloads.scripted.clone().into()]))?.finish(0)?;
+    daemon.await_value("gputrace_traced_processes", &[], 0)?;
+    host.stop(daemon, "TERM", 0)?;
+    let names = files(&host)?;
+    assert_eq!(names.len(), 2, "{names:?}");
+    for (name, bytes) in names.iter().zip([2 * GIB, GIB]) {
+        open(&host, None, &[&format!("{HISTORY}/{name}")])?
+            .tree()
+            .peak("gpu_allocations")
+            .assert_exact(bytes);
     }
     Ok(())
 }

@@ -40,6 +40,7 @@ impl Capture {
             locate: identity::locate,
             describe: identity::describe,
             started_ns: processes::started_ns,
+            started_ticks: processes::started_ticks,
         };
         let mut capture = Self::prepare(
             Target::Host,

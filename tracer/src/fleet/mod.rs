@@ -53,6 +53,8 @@ pub struct Settings {
     pub describe: fn(Identity) -> Identity,
     /// When a process was created, which may be long before it is found. None once it has gone.
     pub started_ns: fn(Pid) -> Option<u64>,
+    /// The same by the kernel's own count, which is the same at every reading.
+    pub started_ticks: fn(Pid) -> Option<u64>,
 }
 
 /// One vendor's latest readings of its devices.
@@ -61,8 +63,15 @@ struct Poll {
     readings: Vec<DeviceTotal>,
 }
 
-/// One user cannot join another's workload by naming a cgroup after it.
-type Key = (Kind, String, Option<u32>);
+#[derive(Clone, Eq, Hash, PartialEq)]
+struct Key {
+    kind: Kind,
+    id: String,
+    /// One user cannot join another's workload by naming a cgroup after it.
+    uid: Option<u32>,
+    /// Where the id is a pid, this tells its process from the next to be given that pid.
+    birth: Option<u64>,
+}
 
 pub struct Fleet {
     settings: Settings,
@@ -247,21 +256,20 @@ impl Fleet {
     }
 
     fn workload_of(&mut self, pid: Pid, name: &str, host: &Ledger, at_ns: u64) -> u64 {
-        let key_of = |identity: &Identity| (identity.kind, identity.id.clone(), identity.uid);
         let mut identity = (self.settings.locate)(pid, name);
-        if self.workloads.len() >= MAX_LIVE && !self.serials.contains_key(&key_of(&identity)) {
+        let mut key = self.key_of(&identity, at_ns);
+        if self.workloads.len() >= MAX_LIVE && !self.serials.contains_key(&key) {
             identity = Identity::new(Kind::Other, "other");
+            key = self.key_of(&identity, at_ns);
         }
-        let key = key_of(&identity);
         if let Some(&serial) = self.serials.get(&key) {
             return serial;
         }
-        let identity = (self.settings.describe)(identity);
-        // Two series must not have the same labels.
-        self.finished.retain(|finished| *finished.view.identity != identity);
+        let root = identity.root();
+        let identity = self.claim_labels((self.settings.describe)(identity));
         self.next_serial += 1;
         self.serials.insert(key.clone(), self.next_serial);
-        let run = self.run_of(&identity, pid, host, at_ns);
+        let run = Run { root, ..self.run_of(&identity, pid, host, at_ns) };
         let mut workload = Workload::begin(key, identity, run, self.settings.keeps_history, at_ns);
         self.preamble.iter().for_each(|what| workload.apply(what.clone(), at_ns));
         for vendor in Vendor::ALL {
@@ -271,10 +279,26 @@ impl Fleet {
         self.next_serial
     }
 
+    fn key_of(&self, identity: &Identity, at_ns: u64) -> Key {
+        // Nothing else can belong with a process that has gone, so any number of its own will do.
+        let birth = identity.root().map(|root| (self.settings.started_ticks)(root).unwrap_or(at_ns));
+        Key { kind: identity.kind, id: identity.id.clone(), uid: identity.uid, birth }
+    }
+
+    /// Two series must not have the same labels. A finished workload gives up its own; a live one keeps them.
+    fn claim_labels(&mut self, wanted: Identity) -> Identity {
+        let (mut identity, mut namesakes) = (wanted.clone(), 1);
+        while self.workloads.values().any(|workload| *workload.identity == identity) {
+            namesakes += 1;
+            identity.id = format!("{}-{namesakes}", wanted.id);
+        }
+        self.finished.retain(|finished| *finished.view.identity != identity);
+        identity
+    }
+
     fn run_of(&self, identity: &Identity, first: Pid, host: &Ledger, at_ns: u64) -> Run {
         let hosts_run = host.run.clone().unwrap_or_default();
         Run {
-            root: identity.id.parse().ok().or(Some(first)).filter(|_| identity.kind == Kind::Process),
             began_unix_ns: hosts_run.began_unix_ns + at_ns.saturating_sub(host.began_ns),
             workload: Some(identity.clone()),
             is_attached: (self.settings.started_ns)(first)

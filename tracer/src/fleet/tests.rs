@@ -33,6 +33,7 @@ impl Host {
             locate: |pid, _| Identity::new(Kind::Process, pid.to_string()),
             describe: |identity| identity,
             started_ns: |_| Some(u64::MAX),
+            started_ticks: |_| Some(1),
         };
         let mut host = Self { fleet: Fleet::new(settings), ledger: Ledger::default(), now_ns: SECOND_NS };
         let devices =
@@ -255,6 +256,52 @@ fn a_burst_of_workloads_is_summarised_a_few_at_a_time_and_none_is_lost() {
         host.submit(What::Process { pid, change: ProcessChange::Exited });
     }
     assert_eq!([2000, 1, 1].map(|milliseconds| host.tick_after(milliseconds).len()), [64, 36, 0]);
+}
+
+fn summarised_peaks(keepsakes: Vec<Keepsake>) -> Vec<(String, Option<u64>)> {
+    let peak = |keepsake| match keepsake {
+        Keepsake::Summary(identity, report) => {
+            (identity.id.clone(), report.tree.peak[&Metric::GpuAllocations].bytes)
+        }
+        Keepsake::Recording(..) => panic!("nothing failed"),
+    };
+    keepsakes.into_iter().map(peak).collect()
+}
+
+#[test]
+fn a_job_that_is_given_the_pid_of_another_is_not_taken_for_it() {
+    let later_ticks: [fn(Pid) -> Option<u64>; 2] = [|_| Some(2), |_| None];
+    for started_ticks in later_ticks {
+        let mut host = Host::new();
+        host.start(7);
+        // An orphan keeps the first job going.
+        let change = ProcessChange::Started { parent: 7, name: "worker".into(), host_pid: None };
+        host.submit(What::Process { pid: 8, change });
+        host.call(8, Call::Identify { ordinal: 0, uuid: "GPU-0".into() });
+        host.submit(What::Process { pid: 7, change: ProcessChange::Exited });
+        let (kind, via) = (MemoryKind::Device, Via::Ordinal(0));
+        host.call(8, Call::Allocate { kind, address: GIB, bytes: 3 * GIB, via });
+
+        host.fleet.settings.started_ticks = started_ticks;
+        host.start(7);
+        for pid in [7, 8] {
+            host.submit(What::Process { pid, change: ProcessChange::Exited });
+        }
+        let expected = [("7".to_owned(), Some(3 * GIB)), ("7-2".to_owned(), Some(GIB))];
+        assert_eq!(summarised_peaks(host.tick_after(2000)), expected);
+    }
+}
+
+#[test]
+fn a_launchers_jobs_are_one_workload() {
+    let mut host = Host::new();
+    host.fleet.settings.locate = |_, _| Identity::new(Kind::Process, "5");
+    host.start(7);
+    host.start(8);
+    for pid in [7, 8] {
+        host.submit(What::Process { pid, change: ProcessChange::Exited });
+    }
+    assert_eq!(summarised_peaks(host.tick_after(2000)), [("5".to_owned(), Some(2 * GIB))]);
 }
 
 #[test]

@@ -65,7 +65,7 @@ impl Finished {
 }
 
 pub struct Workload {
-    pub key: Key,
+    pub(super) key: Key,
     pub identity: Arc<Identity>,
     pub ledger: Ledger,
     /// For each device.
@@ -85,7 +85,7 @@ pub struct Workload {
 }
 
 impl Workload {
-    pub fn begin(key: Key, identity: Identity, run: Run, keeps_history: bool, at_ns: u64) -> Self {
+    pub(super) fn begin(key: Key, identity: Identity, run: Run, keeps_history: bool, at_ns: u64) -> Self {
         let mut workload = Self {
             key,
             identity: Arc::new(identity),

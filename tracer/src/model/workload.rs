@@ -3,6 +3,8 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::Pid;
+
 #[derive(Clone, Copy, Debug, Deserialize, Eq, Hash, JsonSchema, Ord, PartialEq, PartialOrd, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Kind {
@@ -49,6 +51,11 @@ pub struct Identity {
 impl Identity {
     pub fn new(kind: Kind, id: impl Into<String>) -> Self {
         Self { kind, id: id.into(), name: None, namespace: None, pod: None, uid: None, user: None }
+    }
+
+    /// The process that it is named after, if it is a process tree.
+    pub fn root(&self) -> Option<Pid> {
+        self.id.parse().ok().filter(|_| self.kind == Kind::Process)
     }
 
     /// As in "slurm 4242" or "kubernetes team/trainer-0/main".

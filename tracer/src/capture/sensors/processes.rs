@@ -174,9 +174,14 @@ pub fn tick_ns() -> u64 {
     1_000_000_000 / rustix::param::clock_ticks_per_second()
 }
 
+/// Since the boot.
+pub fn started_ticks(pid: Pid) -> Option<u64> {
+    Some(stat(pid)?.starttime)
+}
+
 /// When the process started, on our clock, or up to a tick before.
 pub fn started_ns(pid: Pid) -> Option<u64> {
-    let since_boot_ns = stat(pid)?.starttime * tick_ns();
+    let since_boot_ns = started_ticks(pid)? * tick_ns();
     // In this order, a delay between the two clocks makes the start earlier and never later.
     let now_ns = now_ns();
     Some(now_ns.saturating_sub(read_ns(rustix::time::ClockId::Boottime).saturating_sub(since_boot_ns)))
