@@ -63,7 +63,9 @@ pub fn run(rig: &Rig) -> Result<Outcome> {
     let [descriptors, probed, series, _] =
         [0, 1, 2, 3].map(|at| format!("{} to {}", before.counts[at], after.counts[at]));
     let files = walkdir::WalkDir::new(daemon.history.path()).into_iter().flatten();
-    let summaries = files.filter(|file| file.path().extension().is_some_and(|it| it == "json")).count();
+    let names = files.map(|file| file.file_name().display().to_string());
+    let (shared, own): (Vec<_>, Vec<_>) =
+        names.filter(|name| name.ends_with(".json")).partition(|name| name.contains("_other_"));
     Ok(Outcome {
         rows: vec![Row {
             work: "The daemon: 100,000 short processes and 5,000 workloads come and go",
@@ -78,9 +80,12 @@ pub fn run(rig: &Rig) -> Result<Outcome> {
         }],
         method: format!(
             "each of {} workloads execs, loads the driver, allocates and starts {CHILDREN} children, one after \
-             another, under `--linger 2s`. The daemon wrote {summaries} summaries, counted {} that it could not \
-             write, lost {} events and took {:.1} s of CPU.",
+             another, under `--linger 2s`. The daemon wrote {} summaries of one workload and {} for \
+             those past its limit, counted {} that it could not write, \
+             lost {} events and took {:.1} s of CPU.",
             batches * BATCH_WORKLOADS,
+            own.len(),
+            shared.len(),
             daemon.scrape()?.sum("gputrace_history_errors_total"),
             daemon.scrape()?.sum("gputrace_lost_events_total"),
             daemon.cpu_seconds()?,
